@@ -1,0 +1,6 @@
+"""`python -m benchmarks` times the named cases; `python -m benchmarks.report` makes the performance page."""
+
+# Each module here has `cases()`, which yields `benchmarks.case.Case`s.
+SUITES = [
+    "benchmarks.delta_rule",
+]

@@ -1,0 +1,59 @@
+"""One line of the performance page, before it is measured."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A section of the page. `notes` says what its cases compute."""
+
+    title: str
+    notes: str = ""
+    chart: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A peer that needs its own process: `python -m module *args`.
+
+    It runs where `package` can be imported. It prints, last, a JSON object with `us`, `error` and `version`; given
+    `--warm` it only fills its compiler's caches.
+    """
+
+    package: str
+    module: str
+    args: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A call to time. Making a `Case` allocates nothing.
+
+    Attributes:
+        name: unique, such as `delta_rule/1x4096_16_32/forward`. The command line selects by it.
+        label: the row's heading on the page.
+        inputs: makes the arguments, the same ones each time.
+        run: the whole public call. The runner jits it; cases that share this object and their shapes share a program.
+        expected: what `select(run(*args))` should be, from the same arguments. Jitted too.
+        limit: the largest error ratio allowed to any result. A case over it is not timed.
+        select: the part of the results to check, where all of it would cost too much.
+        donate: `{argument: result}` by position, for pools: each call's result is the next call's argument.
+        bytes: those that have to move, for the share of the copy rate.
+        flops: for TFLOP/s.
+        peers: by name, JAX functions that stand in for `run`, or scripts.
+    """
+
+    name: str
+    table: Table
+    label: str
+    inputs: Callable[[], tuple]
+    run: Callable[..., Any]
+    expected: Callable[..., Any]
+    limit: float
+    select: Callable[[Any], Any] | None = None
+    donate: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    bytes: int | None = None
+    flops: int | None = None
+    peers: Mapping[str, Callable[..., Any] | Script] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""What every operation shares: input checks, dispatch and the rules for JAX transforms."""

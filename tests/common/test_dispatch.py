@@ -1,0 +1,71 @@
+import subprocess
+import sys
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern
+from jaxkern._common import device, dispatch
+from tests import offline
+from tests.common import toy
+from tests.helpers import assert_close
+
+CPU = device.Device("cpu", "cpu")
+A100 = device.Device("gpu", "NVIDIA A100", sms=108)
+H100 = device.Device("gpu", "NVIDIA H100 PCIe", is_hopper=True, sms=114)
+X, W = np.ones((2, 2, toy.D), "f4"), np.ones((2, toy.D), "f4")
+
+
+@pytest.fixture
+def on(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    return lambda target: monkeypatch.setattr(device, "current", lambda: target)
+
+
+@pytest.mark.parametrize(("target", "chosen", "sms"), [(CPU, "xla", 132), (H100, "mosaic", 114)])
+def test_the_default_is_the_fastest_that_applies(on, target, chosen, sms):
+    on(target)
+    with dispatch.recording() as log:
+        choice = dispatch.choose("toy", None, None)
+    assert (choice.implementation, log, device.sm_count()) == (chosen, [choice], sms)
+
+
+@pytest.mark.parametrize(("target", "obstacle", "why"), [(A100, None, "NVIDIA A100"), (H100, "x is odd", "x is odd")])
+def test_a_fallback_on_a_gpu_warns_once_and_a_named_implementation_raises(on, target, obstacle, why):
+    on(target)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for implementation in ("xla", None, None):
+            assert dispatch.choose("toy", implementation, obstacle).implementation == "xla"
+    [warning] = caught
+    assert (warning.category, warning.filename) == (jaxkern.FallbackWarning, __file__)
+    assert why in str(warning.message)
+    with pytest.raises(ValueError, match=f"'mosaic' cannot run toy: .*{why}"):
+        dispatch.choose("toy", "mosaic", obstacle)
+
+
+@pytest.mark.parametrize(("name", "message"), [("triton", "no Triton kernel"), ("cuda", "should be 'mosaic'")])
+def test_other_implementations_raise(name, message):
+    with pytest.raises(ValueError, match=message):
+        dispatch.choose("toy", name)
+
+
+def test_arrays_on_the_cpu_of_a_gpu_machine_take_the_xla_form(on):
+    on(H100)
+    x, w = jax.device_put((X, W), jax.devices("cpu")[0])
+    gradient = lambda f: jax.jit(jax.grad(lambda x, w: f(x, w).sum()))(x, w)
+    assert_close(gradient(toy.dispatched), gradient(toy.definition), 1e-6)
+
+
+@pytest.mark.offline
+def test_dispatch_reads_the_default_device(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    assert offline.compile(toy.dispatched, X, W).launches == 1
+    with pytest.warns(jaxkern.FallbackWarning, match="the device is NVIDIA A100"):
+        assert offline.compile(toy.dispatched, X, W, card="a100").launches == 0
+
+
+def test_import_starts_no_backend():
+    code = "import jaxkern, jax._src.xla_bridge as bridge; assert not bridge.backends_are_initialized()"
+    subprocess.run([sys.executable, "-c", code], check=True)

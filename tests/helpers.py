@@ -1,0 +1,38 @@
+"""Comparisons with the reference, and the project's error limits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._common.accuracy import error_ratio, limit
+
+
+@functools.cache
+def on_hopper():
+    return getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def upcast(tree):
+    """The 16-bit leaves of `tree` as float32: the reference's inputs."""
+    narrow = lambda x: getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if narrow(x) else x, tree)
+
+
+def assert_close(got, want, tolerance, *, floor=0.0):
+    """Holds every leaf's `‖got − want‖ / max(‖want‖, floor)` to `tolerance`. NaN never passes."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        error = error_ratio(a, b, floor)
+        assert error <= tolerance, f"result{jax.tree_util.keystr(path)} errs by {error:.2e}, over {tolerance:.0e}"
+
+
+def assert_same_bits(got, want):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
+
+
+__all__ = ["assert_close", "assert_same_bits", "error_ratio", "limit", "on_hopper", "upcast"]
