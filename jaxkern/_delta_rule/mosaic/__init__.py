@@ -1,0 +1,6 @@
+"""The gated delta rule on Hopper. `chunks` has the maths, and `sweep` the heuristics."""
+
+from jaxkern._delta_rule.mosaic.dense import backward, forward
+from jaxkern._delta_rule.mosaic.pooled import ragged
+
+__all__ = ["backward", "forward", "ragged"]

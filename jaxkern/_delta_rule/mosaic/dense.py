@@ -1,0 +1,127 @@
+"""The kernels for a batch of equally long rows: `[B, T, ...]` arrays in, and out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._delta_rule.config import DeltaRuleConfig
+from jaxkern._delta_rule.mosaic import chunks, gradients, prepare, recurrent, sweep
+from jaxkern._delta_rule.mosaic.chunks import CHUNK, Prepared, Tokens
+
+
+def _spans(rows: int, length: int) -> jax.Array:
+    row, zero = np.arange(rows), np.zeros(rows)
+    return jnp.asarray(np.stack(chunks.Span(row, zero, zero + length, zero, row, row), axis=1).astype(np.int32))
+
+
+def _by_chunk(x: jax.Array) -> jax.Array:
+    """`[B, T, ...]` to `[B, chunks, 64, ...]`, padded with zeros."""
+    padding = [(0, 0), (0, -x.shape[1] % CHUNK)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, padding).reshape(len(x), -1, CHUNK, *x.shape[2:])
+
+
+def _with_documents(g: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    """The log decay that wipes the state where a document follows another, and keeps it across padding."""
+    if segment_ids is None:
+        return g
+    live = segment_ids >= 0
+    after_first = lax.broadcasted_iota(jnp.int32, live.shape, 1) > jnp.argmax(live, axis=1, keepdims=True)
+    starts = after_first & (segment_ids != jnp.roll(segment_ids, 1, axis=1))
+    return jnp.where(live[..., None], jnp.where(starts[..., None], -jnp.inf, g), 0)
+
+
+def _tokens(
+    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, scale: float, normalize: bool
+) -> Tokens:
+    rows, length, key_heads, key_size = k.shape
+    dims = chunks.Dims(rows, pl.cdiv(length, CHUNK), key_heads, v.shape[2], key_size, v.shape[3])
+    live = None if segment_ids is None else _by_chunk((segment_ids >= 0).astype(jnp.float32))
+    return Tokens(dims, *(chunks.to_panels(x, dims.key_panels) for x in (q, k)), scale, normalize, live)
+
+
+def _state_type(dims: chunks.Dims) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((dims.rows, dims.heads, dims.key_size, dims.value_size), jnp.float32)
+
+
+def forward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    g: jax.Array,
+    beta: jax.Array,
+    state: jax.Array | None,
+    segment_ids: jax.Array | None,
+    *,
+    scale: float,
+    normalize_qk: bool,
+    config: DeltaRuleConfig,
+    keep: bool,
+) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
+    """The output, the last state and, with `keep`, what `backward` needs. Only the chunked form keeps that."""
+    tokens = _tokens(q, k, v, segment_ids, scale, normalize_qk)
+    dims, length = tokens.dims, q.shape[1]
+    spans, g = _spans(dims.rows, length), _with_documents(g, segment_ids)
+    states = {"initial": state, "final": _state_type(dims)}
+    if not keep and sweep.is_recurrent(config, length):
+        live = None if segment_ids is None else (segment_ids >= 0).astype(jnp.int32)
+        out, final = recurrent.recurrent(
+            q, k, v, g, beta, spans, scale=scale, normalize=normalize_qk, config=config, live=live, **states
+        )
+        assert final is not None
+        return out, final, ()
+
+    if segment_ids is not None:
+        beta = jnp.where(segment_ids[..., None] >= 0, beta, 0)
+    prepared = prepare.prepare(tokens, _by_chunk(g), _by_chunk(beta))
+    values = chunks.to_panels(v, dims.value_panels)
+    results = sweep.sweep(tokens, prepared, spans, values, longest=dims.chunks, config=config, keep=keep, **states)
+    kept = (*prepared, results["states"], results["errors"]) if keep else ()
+    residuals = tuple(x.reshape(dims.rows, dims.heads, dims.chunks, *x.shape[1:]) for x in kept)
+    return chunks.from_panels(results["out"], dims.heads, dims.value_size), results["final"], residuals
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    g: jax.Array,
+    beta: jax.Array,
+    state: jax.Array | None,
+    segment_ids: jax.Array | None,
+    residuals: tuple[jax.Array, ...],
+    dout: jax.Array,
+    dstate: jax.Array | None,
+    *,
+    scale: float,
+    normalize_qk: bool,
+    config: DeltaRuleConfig,
+) -> tuple[jax.Array, ...]:
+    """dq, dk, dv, dg, dbeta, and the gradient of the initial state."""
+    del beta, state  # The residuals hold all that is needed of them.
+    tokens = _tokens(q, k, v, segment_ids, scale, normalize_qk)
+    dims, length = tokens.dims, q.shape[1]
+    *parts, states, errors = (x.reshape(dims.items, *x.shape[3:]) for x in residuals)
+    prepared, dout = Prepared(*parts), chunks.to_panels(dout, dims.value_panels)
+    back = sweep.sweep(
+        tokens,
+        prepared,
+        _spans(dims.rows, length),
+        dout,
+        longest=dims.chunks,
+        config=config,
+        reverse=True,
+        keep=True,
+        initial=dstate,
+        final=_state_type(dims),
+    )
+    dq, dk, dg, dbeta = gradients.gradients(
+        tokens, gates=prepared.gates, states=states, dstates=back["states"], errors=errors, dout=dout, dv=back["out"]
+    )
+    dg, dbeta = (x[..., :length].mT for x in (dg, dbeta))
+    dg = jnp.where(_with_documents(g, segment_ids) * chunks.LOG2_E <= chunks.WIPE, 0, dg)
+    if segment_ids is not None:
+        dg, dbeta = (jnp.where(segment_ids[..., None] >= 0, x, 0) for x in (dg, dbeta))
+    dq, dk = (chunks.from_panels(x, dims.key_heads, dims.key_size) for x in (dq, dk))
+    return dq, dk, chunks.from_panels(back["out"], dims.heads, dims.value_size), dg, dbeta, back["final"]

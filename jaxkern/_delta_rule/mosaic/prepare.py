@@ -1,0 +1,136 @@
+"""The part of the chunked form that does not depend on the state: each chunk's gates and `solve`.
+
+A block of one warpgroup takes a chunk of one key head, computes K Kᵀ once, and then serves that head's value heads in
+turn. The inverse is a chain of ten small dependent products, so the kernel is kept light enough in registers and
+shared memory for several blocks to share an SM and hide each other's waits.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._delta_rule.mosaic import chunks
+from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
+from jaxkern._hopper import launch, mma, tiles
+from jaxkern._hopper.launch import Refs
+from jaxkern._hopper.mma import Shared
+from jaxkern._hopper.ptx import Ref
+
+
+def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.Array | None = None) -> Prepared:
+    """Takes natural `log_decay` and `beta` as `[rows, chunks, 64, heads]`, both zero on padding.
+
+    `origins [chunks]` holds each chunk's first token, where that is not 64 times its index.
+    """
+    dims, dtype = tokens.dims, tokens.k.dtype
+    raw = jnp.stack([jnp.maximum(log_decay * chunks.LOG2_E, chunks.WIPE), beta]).transpose(1, 4, 2, 0, 3)
+    panels = tiles.shared(dims.key_panels, dtype=dtype)
+    results = launch.launch(
+        "delta_rule_prepare",
+        functools.partial(_kernel, dims, tokens.scale),
+        grid=(dims.rows, dims.chunks, dims.key_heads),
+        inputs={
+            "q": tokens.q if tokens.normalize else None,
+            "k": tokens.k,
+            "raw": raw.reshape(dims.items, 2, CHUNK),
+            "live": tokens.live,
+            "origins": origins,
+        },
+        outputs={
+            "solve": jax.ShapeDtypeStruct((dims.items, *tiles.SHAPE), dtype),
+            "gates": jax.ShapeDtypeStruct((dims.items, len(Gate), CHUNK), jnp.float32),
+            "growth": jax.ShapeDtypeStruct((dims.items,), jnp.float32),
+        },
+        scratch={
+            "q_tiles": panels if tokens.normalize else None,
+            "k_tiles": panels,
+            "work": tiles.shared(2, dtype=jnp.float16),
+            "solve_tile": tiles.shared(dtype=dtype),
+            "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
+            "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + tokens.normalize)),
+        },
+    )
+    return Prepared(**results)
+
+
+def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: jax.Array, key_head: jax.Array) -> None:
+    token = chunk * CHUNK if refs.origins is None else refs.origins[chunk]
+    for source, target in ((refs.k, refs.k_tiles), (refs.q, refs.q_tiles)):
+        if source is not None:
+            chunks.fetch_panels(source, row, token, key_head * dims.key_panels, target, refs.loaded)
+    live = None if refs.live is None else refs.live.at[row, chunk]
+    plgpu.barrier_wait(refs.loaded)
+
+    gram = _gram(refs.k_tiles, live)
+    k_square = _diagonal(gram)
+    if refs.q is None:
+        k_norm = q_norm = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), tiles.LAYOUT.reduce(1))
+    else:
+        k_norm, q_norm = (jax.lax.rsqrt(x + 1e-6) for x in (k_square, _diagonal(_gram(refs.q_tiles, live))))
+    table = refs.table
+    table[Gate.K_NORM], table[Gate.Q_NORM] = k_norm, q_norm
+    plgpu.commit_smem()
+    i, j = tiles.indices()
+    minus_gram = jnp.where(i > j, gram * tiles.by_row(-k_norm) * chunks.across(table, Gate.K_NORM), 0)
+
+    @pl.loop(0, dims.group)
+    def _(member: jax.Array) -> None:
+        item = dims.item(row, key_head * dims.group + member, chunk)
+        raw = refs.raw.at[item]
+        log_decay, beta = tiles.row_vector(raw.at[0]), tiles.row_vector(raw.at[1])
+        gamma = jnp.where(i >= j, tiles.by_column(tiles.column_vector(raw.at[0])), 0).sum(1)
+        # A token multiplies the state by exp(g)·(I − β k kᵀ), and log2(x) ≤ (x − 1)·log2(e).
+        stretch = jnp.abs(1 - beta * k_square * k_norm * k_norm)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        table[Gate.GAMMA], table[Gate.BETA] = gamma, beta
+        table[Gate.GROWTH] = log_decay + jnp.maximum(stretch - 1, 0) * chunks.LOG2_E
+        table[Gate.READ] = jnp.exp2(gamma) * k_norm
+        table[Gate.QUERY] = jnp.exp2(gamma) * q_norm * scale
+        plgpu.commit_smem()
+        table[Gate.WRITE] = jnp.exp2(table[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm * beta
+        refs.growth[item] = tiles.column_vector(table.at[Gate.GROWTH]).sum()
+
+        minus_lower = minus_gram * chunks.decay_matrix(table) * chunks.across(table, Gate.BETA)
+        tiles.store(refs.solve_tile, _invert(minus_lower, refs.work).astype(jnp.float32))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(table, refs.gates.at[item])
+        plgpu.copy_smem_to_gmem(refs.solve_tile, refs.solve.at[item])
+
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _gram(panels: Ref, live: Ref | None) -> jax.Array:
+    """X Xᵀ, with zeros in the rows and columns of padding."""
+    gram = mma.product(*((Shared(panels.at[n]), Shared(panels.at[n]).T) for n in range(panels.shape[0])))
+    if live is None:
+        return gram
+    return jnp.where(tiles.by_row(tiles.row_vector(live)) * tiles.by_column(tiles.column_vector(live)) != 0, gram, 0)
+
+
+def _diagonal(x: jax.Array) -> jax.Array:
+    i, j = tiles.indices()
+    return jnp.where(i == j, x, 0).sum(1)
+
+
+def _invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
+    """(I + L)⁻¹ in float16, from −L, for a strictly lower triangular L.
+
+    X inverts the diagonal blocks of I + L. Each round merges them in pairs, X ← X − X·L_off·X, where L_off is the
+    block of L between the two. That is as stable as substitution, which a Neumann series is not when keys repeat.
+    """
+    i, j = tiles.indices()
+    lower, inverse = work.at[0], work.at[1]
+    tiles.store(lower, minus_lower)
+    x = jnp.where(i == j, 1, jnp.where(i ^ j == 1, minus_lower, 0)).astype(jnp.float16)
+    for level in range(1, 6):
+        if level > 1:
+            tiles.synchronize()  # Every warp's product has read the last X.
+        tiles.store(inverse, x)
+        plgpu.commit_smem()
+        # X is block diagonal, so masking X·L is the same as masking L.
+        left = jnp.where((i ^ j) >> level == 1, mma.product((x, Shared(lower))), 0)
+        x += mma.product((left, Shared(inverse))).astype(jnp.float16)
+    return x

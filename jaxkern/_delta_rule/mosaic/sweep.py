@@ -1,0 +1,64 @@
+"""Decides how a scan over whole sequences is spread across the GPU, and runs its kernels."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from jaxkern._common import device
+from jaxkern._delta_rule.config import DeltaRuleConfig
+from jaxkern._delta_rule.mosaic import compose, scan
+from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, Tokens
+
+_MOST_RECURRENT_TOKENS = 8
+
+
+def is_recurrent(config: DeltaRuleConfig, longest: int) -> bool:
+    """Whether sequences of at most `longest` tokens take the recurrent form."""
+    return longest <= _MOST_RECURRENT_TOKENS if config.form is None else config.form == "recurrent"
+
+
+def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -> int:
+    """Into how many pieces to cut sequences of at most `longest` chunks."""
+    if config.pieces is not None:
+        return min(config.pieces, longest)
+    room = device.sm_count() // (sequences * dims.heads * dims.value_panels)
+    # Where decay is slow, a piece is scanned twice and each map takes some chunks' time to apply. So two pieces gain
+    # nothing, and the best number grows as the root of the length.
+    pieces = min(room, math.isqrt(longest // 2))
+    return pieces if pieces > 2 else 1
+
+
+def _holders(dims: Dims, scans: int, config: DeltaRuleConfig) -> int:
+    """Two warpgroups in a block share its loads and P, but one alone finishes sooner if it gets an SM to itself."""
+    if dims.key_panels > 2 or dims.value_panels % 2:
+        return 1
+    if config.v_splits is not None:
+        return 2 if config.v_splits < dims.value_panels else 1
+    return 2 if scans * dims.value_panels > device.sm_count() else 1
+
+
+def sweep(
+    tokens: Tokens,
+    prepared: Prepared,
+    spans: jax.Array,
+    values: jax.Array,
+    *,
+    longest: int,
+    config: DeltaRuleConfig,
+    reverse: bool = False,
+    keep: bool = False,
+    **states: Any,
+) -> dict[str, jax.Array]:
+    """Scans every span, none of more than `longest` chunks. `states` and the results are those of `scan.run`."""
+    dims = tokens.dims
+    pieces = _pieces(dims, len(spans), longest, config)
+    holders = _holders(dims, len(spans) * dims.heads * pieces, config)
+    job = scan.Pass(dims, tokens.scale, pieces, holders, reverse, keep=keep, shares_rows="pool" in states)
+    if pieces > 1:
+        pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
+        summary = dataclasses.replace(job, summary=True, keep=False, holders=2 if pairs else 1)
+        initial = states["pool"] if job.shares_rows else states.pop("initial")
+        states["starts"] = compose.compose(dims, spans, initial, **scan.run(summary, tokens, prepared, spans, values))
+    return scan.run(job, tokens, prepared, spans, values, **states)

@@ -1,0 +1,124 @@
+"""Moves a window of a float32 matrix between global memory and registers, leaving out what overhangs the matrix."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._hopper import ptx, tiles
+from jaxkern._hopper.ptx import Fragments, Ref
+
+
+class Window(Protocol):
+    """Which elements each thread holds. `run` of them in turn are neighbours in a row of the matrix."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def layout(self) -> Any: ...
+    @property
+    def transposed(self) -> bool: ...
+    @property
+    def run(self) -> int: ...
+    def first(self, warp: Fragments, lane: Fragments) -> tuple[Fragments, Fragments]: ...
+    def offsets(self) -> list[tuple[int, int]]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedTile:
+    """A 64 × 64 window, held as a tile of the matrix's transpose."""
+
+    shape = tiles.SHAPE
+    layout = tiles.LAYOUT
+    transposed = True
+    run = 1
+
+    def first(self, warp: Fragments, lane: Fragments) -> tuple[Fragments, Fragments]:
+        return (lane & 3) * 2, warp * 16 + (lane >> 2)
+
+    def offsets(self) -> list[tuple[int, int]]:
+        return [(8 * group + pair, half) for group in range(8) for half in (0, 8) for pair in (0, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A window of which each warp holds a quarter of the columns, so that a sum down them stays inside a warp."""
+
+    shape: tuple[int, int]
+    transposed = False
+    run = 4
+
+    @property
+    def _lanes(self) -> tuple[int, int]:
+        across = self.shape[1] // 16
+        return 32 // across, across
+
+    @property
+    def layout(self) -> Any:
+        (down, across), width = self._lanes, self.shape[1]
+        if across == 1:
+            return plgpu.Layout.TILED(plgpu.Tiling(((down, width), (4,))), (-2,), (-3,), -1)
+        return plgpu.Layout.TILED(plgpu.Tiling(((down, width), (width // 4,), (4,))), (-3,), (-4, -2), -1)
+
+    def first(self, warp: Fragments, lane: Fragments) -> tuple[Fragments, Fragments]:
+        across = self._lanes[1]
+        return lane // across, (warp * across + lane % across) * 4
+
+    def offsets(self) -> list[tuple[int, int]]:
+        return [(row, column) for row in range(0, self.shape[0], self._lanes[0]) for column in range(4)]
+
+
+def _accesses(window: Window, matrix: Any, row: Fragments, column: Fragments, enabled: Fragments) -> Iterator[Any]:
+    """For each load or store: which registers it moves, its PTX type, its address and offset, and its predicate."""
+    rows, columns = matrix.type.shape
+    run = window.run if columns % window.run == 0 else 1
+    down, across = window.first(*ptx.warp_and_lane())
+    down, across = down + ptx.scalar(ptx.raw(row)), across + ptx.scalar(ptx.raw(column))
+    address = ptx.global_address(matrix, (down * columns + across) * 4)
+    for n, (i, j) in list(enumerate(window.offsets()))[::run]:
+        inside = enabled
+        if rows % window.shape[0]:
+            inside &= down + i < rows
+        if columns % window.shape[1]:
+            inside &= across + j < columns
+        yield slice(n, n + run), ".v4.f32" if run == 4 else ".f32", address, 4 * (i * columns + j), ptx.raw(inside)
+
+
+def _placement(matrix: Ref, row: Any, column: Any, enabled: Any) -> list[tuple[jax.Array, Any]]:
+    """The scalar arguments of an access. A window starts at a multiple of its size, maybe beyond the matrix."""
+    enabled = jnp.logical_and(enabled, jnp.logical_and(row < matrix.shape[0], column < matrix.shape[1]))
+    return [(x, ptx.SCALAR) for x in (jnp.int32(row), jnp.int32(column), enabled)]
+
+
+def load(matrix: Ref, window: Window, row: Any, column: Any, enabled: Any = True) -> jax.Array:
+    """The window at `(row, column)`: zero where it overhangs, and all zero, without any read, unless `enabled`."""
+    result = plgpu.ShapeDtypeStruct(window.shape, jnp.dtype(jnp.float32), window.layout)
+
+    def body(matrix: Any, *placement: Fragments) -> Fragments:
+        words = []
+        for part, kind, address, offset, inside in _accesses(window, matrix, *placement):
+            n = part.stop - part.start
+            clear = " ".join(f"mov.b32 ${i}, 0;" for i in range(n))
+            read = f"@p ld.global{kind} {ptx.operands(0, n)}, [${n} + {offset}];"
+            text = f"{{ .reg .pred p; setp.ne.b32 p, ${n + 1}, 0; {clear} {read} }}"
+            words += ptx.asm(text, [address, inside], [ptx.f32()] * n)
+        return ptx.from_words(words, result)
+
+    placement = _placement(matrix, row, column, enabled)
+    return ptx.inline(body, (matrix, ptx.read_only()), *placement, returns=result)
+
+
+def store(matrix: Ref, window: Window, row: Any, column: Any, x: jax.Array, enabled: Any = True) -> None:
+    """Writes the part of `x` that falls inside the matrix to the window at `(row, column)`, if `enabled`."""
+
+    def body(matrix: Any, value: Fragments, *placement: Fragments) -> None:
+        words = ptx.words(value)
+        for part, kind, address, offset, inside in _accesses(window, matrix, *placement):
+            write = f"@p st.global{kind} [$0 + {offset}], {ptx.operands(2, part.stop - part.start)};"
+            ptx.asm(f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {write} }}", [address, inside, *words[part]])
+
+    placement = _placement(matrix, row, column, enabled)
+    ptx.inline(body, (matrix, plgpu.RefType()), (x, window.layout), *placement)

@@ -1,0 +1,83 @@
+"""Plain twins of the helpers in `jaxkern._hopper` that are written in PTX, for the interpreter."""
+
+import contextlib
+from unittest import mock
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._hopper import mma, tiles, windows
+
+
+def _load(ref, *, transposed=False):
+    return ref[...].T if transposed else ref[...]
+
+
+def _store(ref, x, *, transposed=False):
+    ref[...] = (x.T if transposed else x).astype(ref.dtype)
+
+
+def _copy_rows(ref, target, row, count):
+    @pl.loop(0, count)
+    def _(n):
+        target[row + n] = ref[n]
+
+
+def _store_column_sums(ref, x):
+    ref[...] = x.reshape(4, 16, -1).sum(1)
+
+
+def _issue(terms, onto):
+    def value(x):
+        return (_load(x.ref, transposed=x.transposed) if isinstance(x, mma.Shared) else x).astype(jnp.float32)
+
+    return sum((value(a) @ value(b) for a, b in terms), 0 if onto is None else onto)
+
+
+def _visit_window(matrix, window, row, column, enabled, visit, otherwise):
+    """Calls `visit` on the part of the window inside the matrix. Its shape is one of a few static ones."""
+    result = otherwise
+    sizes = [{min(size, extent), extent % size} - {0} for size, extent in zip(window.shape, matrix.shape, strict=True)]
+    for rows in sizes[0]:
+        for columns in sizes[1]:
+            fits = jnp.minimum(matrix.shape[0] - row, window.shape[0]) == rows
+            fits &= jnp.minimum(matrix.shape[1] - column, window.shape[1]) == columns
+            part = matrix.at[pl.ds(jnp.int32(row), rows), pl.ds(jnp.int32(column), columns)]
+            result = lax.cond(fits & enabled, lambda _, part=part: visit(part), lambda x: x, result)
+    return result
+
+
+def _load_window(matrix, window, row, column, enabled=True):
+    zeros = jnp.zeros(window.shape, jnp.float32)
+    pad = lambda part: lax.dynamic_update_slice(zeros, part[...], (0, 0))
+    x = _visit_window(matrix, window, row, column, enabled, pad, zeros)
+    return x.T if window.transposed else x
+
+
+def _store_window(matrix, window, row, column, x, enabled=True):
+    def write(part):
+        part[...] = (x.T if window.transposed else x)[: part.shape[0], : part.shape[1]]
+
+    _visit_window(matrix, window, row, column, enabled, write, None)
+
+
+TWINS = {
+    tiles: {
+        "load": _load,
+        "store": _store,
+        "copy_rows": _copy_rows,
+        "store_column_sums": _store_column_sums,
+        "synchronize": lambda: None,  # The interpreter runs a warpgroup as one thread.
+    },
+    mma: {"issue": _issue, "wait": lambda accumulators, later: list(accumulators)},
+    windows: {"load": _load_window, "store": _store_window},
+}
+
+
+@contextlib.contextmanager
+def install():
+    with contextlib.ExitStack() as stack:
+        for module, twins in TWINS.items():
+            stack.enter_context(mock.patch.multiple(module, **twins))
+        yield
