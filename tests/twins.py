@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._hopper import mma, tiles, windows
+from jaxkern._hopper import masks, mma, tiles, windows
 
 
 def _load(ref, *, transposed=False):
@@ -26,6 +26,16 @@ def _copy_rows(ref, target, row, count):
 
 def _store_column_sums(ref, x):
     ref[...] = x.reshape(4, 16, -1).sum(1)
+
+
+def _select(relation, offset, x, otherwise):
+    i, j = jnp.indices(tiles.SHAPE)
+    return jnp.where(getattr(lax, relation)(i - j, jnp.int32(offset)), x, otherwise)
+
+
+def _blocks(x, level, *, off_diagonal):
+    i, j = jnp.indices(tiles.SHAPE)
+    return jnp.where((i ^ j) >> level == off_diagonal, x, 0)
 
 
 def _issue(terms, onto):
@@ -70,6 +80,7 @@ TWINS = {
         "store_column_sums": _store_column_sums,
         "synchronize": lambda: None,  # The interpreter runs a warpgroup as one thread.
     },
+    masks: {"select": _select, "blocks": _blocks},
     mma: {"issue": _issue, "wait": lambda accumulators, later: list(accumulators)},
     windows: {"load": _load_window, "store": _store_window},
 }

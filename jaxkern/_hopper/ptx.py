@@ -69,7 +69,8 @@ def raw(x: Fragments) -> Any:
 
 def warp_and_lane() -> tuple[Fragments, Fragments]:
     """This thread's warp within its warpgroup, and its lane within the warp."""
-    thread = scalar(mgpu.thread_idx())
+    # Read anew each time, or every address made from it is hoisted out of the kernel's loop and holds a register.
+    thread = scalar(*asm("mov.u32 $0, %tid.x;", [], [i32()]))
     return (thread >> 5) & 3, thread & 31
 
 

@@ -34,14 +34,12 @@ def in_registers(dtype: Any) -> Any:
     return plgpu.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype), LAYOUT)
 
 
+def full(value: Any, dtype: Any = jnp.float32) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(SHAPE, value, dtype), LAYOUT)
+
+
 def zeros(dtype: Any = jnp.float32) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros(SHAPE, dtype), LAYOUT)
-
-
-def indices() -> tuple[jax.Array, jax.Array]:
-    """Each element's row and column."""
-    rows, columns = (plgpu.broadcasted_iota(jnp.int32, SHAPE, axis, layout=LAYOUT) for axis in (0, 1))
-    return rows, columns
+    return full(0, dtype)
 
 
 def row_vector(ref: Ref) -> jax.Array:

@@ -27,13 +27,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._common import device
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Tokens
-from jaxkern._hopper import launch, mma, tiles
+from jaxkern._hopper import launch, masks, mma, tiles
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
 from jaxkern._hopper.ptx import Ref
 
 _OWNERS = 2
 _DEPTH = 2  # Of every ring.
+_now = lax.optimization_barrier  # Stops the compiler putting off a sum, which would keep its terms in registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,6 +200,11 @@ def _wide(ref: Ref) -> jax.Array:
     return tiles.load(ref).astype(jnp.float32)
 
 
+def _live_rows(x: jax.Array, live: jax.Array | None) -> jax.Array:
+    """Zeroes the rows of padding in what came from dO, which may hold anything there."""
+    return x if live is None else jnp.where(tiles.by_row(live) != 0, x, 0)
+
+
 def _task(
     work: _Work, refs: Refs, n: jax.Array, row: jax.Array, chunk: jax.Array, key_head: jax.Array, part: jax.Array
 ) -> None:
@@ -216,10 +222,10 @@ def _task(
         heads_done = n * dims.group + member
         gates = refs.tables.at[_slot(heads_done)]
         dgates = refs.dgates.at[:, part * _OWNERS + owner, dims.item(row, key_head * dims.group + member, chunk)]
-        products = _stream(work, refs, heads_done)
         plgpu.barrier_wait(refs.head_loaded.at[_slot(heads_done)])
+        products = _stream(work, refs, heads_done, qk, gates, live, carry[0])
         norms = [tiles.row_vector(gates.at[gate]) for gate in (Gate.Q_NORM, Gate.K_NORM)]
-        dq, dk = _combine(work, refs, qk, gates, live, dgates, *carry[:2], *products)
+        dq, dk = _combine(work, refs, qk, gates, live, dgates, carry[1], *products)
         plgpu.barrier_arrive(refs.head_released.at[_slot(heads_done)])
         return [dq, dk, *norms]
 
@@ -243,53 +249,58 @@ def _task(
     plgpu.barrier_arrive(refs.task_released.at[_slot(n)])
 
 
-def _stream(work: _Work, refs: Refs, heads_done: jax.Array) -> list[jax.Array]:
-    """The sums over a head's value channels: dO Sᵀ, dV Sᵀ, E dSᵀ, dO Eᵀ or dV Eᵀ, and the row sums of Sᵀ ⊙ dSᵀ."""
+def _stream(
+    work: _Work, refs: Refs, heads_done: jax.Array, qk: Ref, gates: Ref, live: jax.Array | None, dq: jax.Array
+) -> list[jax.Array]:
+    """The sums over a head's value channels.
+
+    They are dQ + query ⊙ dO Sᵀ, dV Sᵀ, E dSᵀ, dO Eᵀ or dV Eᵀ, the row sums of Sᵀ ⊙ dSᵀ, and those of Q ⊙ what dQ
+    gained. Registers have no room for dO Sᵀ beside dQ, so the last is a difference.
+    """
     owner, own = launch.warpgroup(), _own_panel(work)
-    sums: list = [None] * 4
-    overlaps = []
+    sums: list = [dq, None, None, None]
+    before = _now((dq * _wide(qk.at[0, own])).sum(1)) if work.dims.group > 1 else 0
+    overlap = tiles.zeros().sum(1)
     for panel in range(work.dims.value_panels):
         slot = _slot(heads_done * work.dims.value_panels + panel)
         dout, dv, errors, mine = (Shared(refs.value_tiles.at[slot, index]) for index in (0, 1, 2, owner))
         state, dstate = (Shared(refs.state_tiles.at[slot, index, own]) for index in (0, 1))
         plgpu.barrier_wait(refs.panel_loaded.at[slot])
-        overlaps.append((_wide(state.ref) * _wide(dstate.ref)).sum(1))
-        queue, terms = mma.Queue(), [(dout, state), (dv, state), (errors, dstate), (mine, errors.T)]
-        sums = queue.finish(*(queue.start(term, onto=onto) for term, onto in zip(terms, sums, strict=True)))
+        queue, terms = mma.Queue(), [(dv, state), (errors, dstate), (mine, errors.T)]
+        started = [queue.start(term, onto=onto) for term, onto in zip(terms, sums[1:], strict=True)]
+        overlap = _now(overlap + (_wide(state.ref) * _wide(dstate.ref)).sum(1))
+        queried = _live_rows(_wide(dout.ref) * chunks.down(gates, Gate.QUERY), live)
+        sums = queue.finish(queue.start((queried, state), onto=sums[0]), *started)
         plgpu.commit_smem()
         plgpu.barrier_arrive(refs.panel_released.at[slot])
-    return [*sums, functools.reduce(jnp.add, overlaps)]
+    return [*sums, overlap, _now((sums[0] * _wide(qk.at[0, own])).sum(1) - before)]
 
 
 def _combine(
     work: _Work, refs: Refs, qk: Ref, gates: Ref, live: jax.Array | None, dgates: Ref, *values: jax.Array
 ) -> list[jax.Array]:
     """Adds one value head to dQ and dK, and stores this owner's share of its dg and dβ."""
-    dq, dk, queried, recalled, written, paired, overlap = values
+    dk, dq, recalled, written, paired, overlap, reading = values
     owner, own = launch.warpgroup(), _own_panel(work)
-    gamma, beta, k_norm, q_norm, read, _, query = (tiles.row_vector(gates.at[gate]) for gate in list(Gate)[:7])
-    if live is not None:  # dO may hold anything on padding.
-        queried, paired = (jnp.where(tiles.by_row(live) != 0, x, 0) for x in (queried, paired))
+    gamma, beta, k_norm, q_norm, read = (tiles.row_vector(gates.at[gate]) for gate in list(Gate)[:5])
 
     # What passes through the states.
     q, k = Shared(qk.at[0, own]), Shared(qk.at[1, own])
     counted = (owner == own).astype(jnp.float32)
-    dq += queried * tiles.by_row(query)
-    reading = (queried * _wide(q.ref)).sum(1) * query
     wide_k, fade = _wide(k.ref), jnp.exp2(gates[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm
     dk = dk + written * tiles.by_row(fade * beta) - recalled * tiles.by_row(read)
     reading = (reading - (recalled * wide_k).sum(1) * read) * counted
     writing = (written * wide_k).sum(1) * fade * counted
     carried = overlap * (chunks.chunk_decay(gates) * counted)
+    dk, reading, writing = _now((dk, reading, writing))
 
     # What passes from token j to token i inside the chunk.
     queue, sums = mma.Queue(), refs.sums.at[owner]
-    matching = queue.start(*((Shared(qk.at[owner, n]), Shared(qk.at[1, n]).T) for n in range(work.panels)))
-    i, j = tiles.indices()
     factor = tiles.by_row(jnp.where(owner == 0, q_norm * work.scale, -k_norm))
-    weights = paired * factor * chunks.decay_matrix(gates) * chunks.across(gates, Gate.K_NORM)
-    weights = jnp.where(i - owner >= j, weights, 0)
-    flow, betas = weights * queue.finish(matching)[0], chunks.across(gates, Gate.BETA)
+    weights = _live_rows(paired, live) * factor * chunks.decay_matrix(gates) * chunks.across(gates, Gate.K_NORM)
+    weights = masks.lower(weights, strict=owner)
+    matches = mma.product(*((Shared(qk.at[owner, n]), Shared(qk.at[1, n]).T) for n in range(work.panels)))
+    flow, betas = weights * matches, chunks.across(gates, Gate.BETA)
     reading += (flow * betas).sum(1)
     _meet(refs, 0)  # The other owner has finished with the last head's weights.
     tiles.store_column_sums(sums.at[:4], flow)
@@ -304,5 +315,5 @@ def _combine(
     sums[4], sums[5] = reading - sent * beta + carried, writing * beta + carried
     plgpu.commit_smem()
     later, earlier = (tiles.by_column(tiles.column_vector(sums.at[index])) for index in (4, 5))
-    dgates[0] = jnp.where(j >= i, later, earlier).sum(1)
+    dgates[0] = masks.select("ge", 1, earlier, later).sum(1)
     return queue.finish(*adding)

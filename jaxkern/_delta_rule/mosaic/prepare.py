@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
-from jaxkern._hopper import launch, mma, tiles
+from jaxkern._hopper import launch, masks, mma, tiles
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
 from jaxkern._hopper.ptx import Ref
@@ -65,23 +65,22 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
     plgpu.barrier_wait(refs.loaded)
 
     gram = _gram(refs.k_tiles, live)
-    k_square = _diagonal(gram)
+    k_square = masks.diagonal(gram)
     if refs.q is None:
         k_norm = q_norm = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), tiles.LAYOUT.reduce(1))
     else:
-        k_norm, q_norm = (jax.lax.rsqrt(x + 1e-6) for x in (k_square, _diagonal(_gram(refs.q_tiles, live))))
+        k_norm, q_norm = (jax.lax.rsqrt(x + 1e-6) for x in (k_square, masks.diagonal(_gram(refs.q_tiles, live))))
     table = refs.table
     table[Gate.K_NORM], table[Gate.Q_NORM] = k_norm, q_norm
     plgpu.commit_smem()
-    i, j = tiles.indices()
-    minus_gram = jnp.where(i > j, gram * tiles.by_row(-k_norm) * chunks.across(table, Gate.K_NORM), 0)
+    minus_gram = masks.lower(gram * tiles.by_row(-k_norm) * chunks.across(table, Gate.K_NORM), strict=True)
 
     @pl.loop(0, dims.group)
     def _(member: jax.Array) -> None:
         item = dims.item(row, key_head * dims.group + member, chunk)
         raw = refs.raw.at[item]
         log_decay, beta = tiles.row_vector(raw.at[0]), tiles.row_vector(raw.at[1])
-        gamma = jnp.where(i >= j, tiles.by_column(tiles.column_vector(raw.at[0])), 0).sum(1)
+        gamma = masks.lower(tiles.by_column(tiles.column_vector(raw.at[0]))).sum(1)
         # A token multiplies the state by exp(g)·(I − β k kᵀ), and log2(x) ≤ (x − 1)·log2(e).
         stretch = jnp.abs(1 - beta * k_square * k_norm * k_norm)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -110,27 +109,22 @@ def _gram(panels: Ref, live: Ref | None) -> jax.Array:
     return jnp.where(tiles.by_row(tiles.row_vector(live)) * tiles.by_column(tiles.column_vector(live)) != 0, gram, 0)
 
 
-def _diagonal(x: jax.Array) -> jax.Array:
-    i, j = tiles.indices()
-    return jnp.where(i == j, x, 0).sum(1)
-
-
 def _invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
     """(I + L)⁻¹ in float16, from −L, for a strictly lower triangular L.
 
     X inverts the diagonal blocks of I + L. Each round merges them in pairs, X ← X − X·L_off·X, where L_off is the
     block of L between the two. That is as stable as substitution, which a Neumann series is not when keys repeat.
     """
-    i, j = tiles.indices()
     lower, inverse = work.at[0], work.at[1]
-    tiles.store(lower, minus_lower)
-    x = jnp.where(i == j, 1, jnp.where(i ^ j == 1, minus_lower, 0)).astype(jnp.float16)
+    x = masks.select("eq", 0, tiles.full(1), minus_lower).astype(jnp.float16)
+    tiles.store(lower, x)
+    x = masks.blocks(x, 1, off_diagonal=False)
     for level in range(1, 6):
         if level > 1:
             tiles.synchronize()  # Every warp's product has read the last X.
         tiles.store(inverse, x)
         plgpu.commit_smem()
-        # X is block diagonal, so masking X·L is the same as masking L.
-        left = jnp.where((i ^ j) >> level == 1, mma.product((x, Shared(lower))), 0)
+        # X is block diagonal, so masking X·(I − L) is the same as masking I − L.
+        left = masks.blocks(mma.product((x, Shared(lower))).astype(jnp.float16), level, off_diagonal=True)
         x += mma.product((left, Shared(inverse))).astype(jnp.float16)
     return x

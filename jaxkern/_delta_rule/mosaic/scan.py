@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks, steps
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
-from jaxkern._hopper import launch, mma, tiles, windows
+from jaxkern._hopper import launch, masks, mma, tiles, windows
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
 from jaxkern._hopper.ptx import Ref
@@ -269,9 +269,8 @@ def _scores(q: Ref, k: Ref, gates: Ref, scale: float) -> jax.Array:
     products = mma.product(*((a, b.T) for a, b in zip(_panels(q), _panels(k), strict=True)))
     rows = tiles.row_vector(gates.at[Gate.Q_NORM]) * scale
     columns = tiles.column_vector(gates.at[Gate.K_NORM]) * tiles.column_vector(gates.at[Gate.BETA])
-    i, j = tiles.indices()
     weighted = products * tiles.by_column(columns) * tiles.by_row(rows) * chunks.decay_matrix(gates)
-    return jnp.where(i >= j, weighted, 0).astype(q.dtype)
+    return masks.lower(weighted).astype(q.dtype)
 
 
 def _hold(block: _Block, sequence: jax.Array, piece: jax.Array) -> None:
@@ -282,9 +281,8 @@ def _hold(block: _Block, sequence: jax.Array, piece: jax.Array) -> None:
 
     source = refs.initial if refs.pool is None else refs.pool
     if job.summary:
-        i, j = tiles.indices()
         ones_at = jnp.where(block.finds_map, panel - dims.value_panels, -1)
-        state = [((i == j) & (ones_at == n)).astype(jnp.float32) for n in range(dims.key_panels)]
+        state = [masks.select("eq", 0, tiles.full(ones_at == n), tiles.zeros()) for n in range(dims.key_panels)]
     elif refs.starts is not None:
         state = [windows.load(refs.starts.at[sequence, block.head, piece], _WINDOW, *corner) for corner in corners]
     elif source is not None:

@@ -55,9 +55,8 @@ def forward(chunk: Chunk, state: State, results: Results) -> State:
     if results.wanted:
         querying = queue.start(*((s, q.T) for s, q in zip(narrow, chunk.q, strict=True)))
     results.save_state(narrow)
-    decay = chunks.chunk_decay(gates)
+    values, read, decay = chunk.values(), chunks.across(gates, Gate.READ), chunks.chunk_decay(gates)
     state = [s * decay for s in state]
-    values, read = chunk.values(), chunks.across(gates, Gate.READ)
 
     (recalled,) = queue.finish(recalling)
     solving = queue.start((values.astype(jnp.float32) - recalled * read, chunk.solve.T))
