@@ -52,5 +52,7 @@ def kernels():
 def implementation(request):
     """Each value of `implementation=`. To narrow it, parametrize it with `indirect=True`."""
     if request.param == "mosaic":
+        if request.node.get_closest_marker("sweep") and not on_hopper():
+            pytest.skip("needs a Hopper GPU")
         request.getfixturevalue("kernels")
     return request.param

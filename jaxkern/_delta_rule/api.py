@@ -1,0 +1,193 @@
+"""The public functions of the gated delta rule: their meaning, their checks, and the choice of implementation."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxkern._common import checks, dispatch
+from jaxkern._common.dispatch import Implementation
+from jaxkern._common.layout import shard_count
+from jaxkern._delta_rule import forms
+from jaxkern._delta_rule.config import DeltaRuleConfig
+
+MAX_KERNEL_HEAD_SIZE = 256
+
+
+def gated_delta_rule(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    state: Array | np.ndarray | None = None,
+    *,
+    scale: float | Array | None = None,
+    normalize_qk: bool = False,
+    segment_ids: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+    config: DeltaRuleConfig | None = None,
+) -> tuple[Array, Array]:
+    """The gated delta rule over a batch of sequences. For each token and value head:
+
+        S ← exp(g)·S      u = beta·(v − Sᵀk)      S ← S + k uᵀ      out = scale·Sᵀq
+
+    Value head `h` reads key head `h // (Hv / Hk)`. `B` is zero or more batch axes.
+
+    Args:
+        q: `[B, T, Hk, K]`. Its dtype, which `k` and `v` share, is the output's.
+        k: `[B, T, Hk, K]`.
+        v: `[B, T, Hv, V]`.
+        g: `[B, T, Hv]`, the log decay, at most 0. `-inf` wipes the state.
+        beta: `[B, T, Hv]`, in [0, 2].
+        state: `[B, Hv, K, V]` float32, key-major. Zeros by default.
+        scale: `K ** -0.5` by default.
+        normalize_qk: first apply `x·rsqrt(Σx² + 1e-6)` to q and k.
+        segment_ids: `[B, T]` integers. A run of equal ids is a document, and a negative id is padding, whose output is
+            zero. `state` starts the first document, later ones start from zero, and the last one's state is returned.
+        implementation: `"mosaic"` or `"xla"`; by default the fastest that applies.
+        config: overrides the kernels' heuristics.
+
+    Returns:
+        The output `[B, T, Hv, V]` and the final state `[B, Hv, K, V]`. Both are differentiable.
+    """
+    shapes = checks.Shapes()
+    q, k, v, g, beta = _tokens(shapes, "*B T", q, k, v, g, beta)
+    state = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
+    if segment_ids is not None:
+        segment_ids = _documents(shapes.integers("segment_ids", segment_ids, "*B T"))
+    options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    if shapes["T"] == 0:
+        empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
+        return jnp.zeros_like(v), empty if state is None else state
+    out, state = forms.gated_delta_rule(options, *_one_key_head_a_device(q, k, v), v, g, beta, state, segment_ids)
+    return _times(out, factor), state
+
+
+def ragged_gated_delta_rule(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    pool: Array | np.ndarray,
+    cu_seqlens: ArrayLike,
+    slots: ArrayLike,
+    *,
+    read_slots: ArrayLike | None = None,
+    save_slots: ArrayLike | None = None,
+    max_seqlen: int | None = None,
+    scale: float | Array | None = None,
+    normalize_qk: bool = False,
+    implementation: Implementation | None = None,
+    config: DeltaRuleConfig | None = None,
+) -> tuple[Array, Array]:
+    """`gated_delta_rule` for serving: sequences of any lengths, each continuing a state in a pool.
+
+    Donate `pool` to the enclosing `jax.jit` and it is updated in place. Only `implementation="xla"` has gradients.
+    The arguments not listed here are those of `gated_delta_rule`.
+
+    Args:
+        q: `[N, Hk, K]`, the tokens of all sequences, end to end.
+        k: `[N, Hk, K]`.
+        v: `[N, Hv, V]`.
+        g: `[N, Hv]`.
+        beta: `[N, Hv]`.
+        pool: `[slots, Hv, K, V]` float32.
+        cu_seqlens: `[S + 1]`. Sequence `i` is tokens `cu_seqlens[i]:cu_seqlens[i + 1]`. An empty one writes nothing.
+        slots: `[S]`, the state that each sequence continues and replaces. A slot outside the pool skips the sequence.
+        read_slots: `[S]`, slots to start from instead; outside the pool means a zero state. Several sequences may read
+            a slot that no other sequence of the call writes.
+        save_slots: `[N]`. The state after token `n` is also stored in slot `save_slots[n]`, if that is in the pool.
+        max_seqlen: a static bound on the lengths; 1 means pure decode.
+
+    Returns:
+        The output `[N, Hv, V]`, zero for skipped sequences and for tokens in no sequence, and the new pool.
+    """
+    shapes = checks.Shapes()
+    q, k, v, g, beta = _tokens(shapes, "N", q, k, v, g, beta)
+    pool = shapes.floats("pool", pool, "slots Hv K V", (g.dtype.name,))
+    slots = shapes.indices("slots", slots, "S")
+    cu_seqlens = shapes.indices("cu_seqlens", cu_seqlens, "S+1")
+    if shapes["S+1"] != shapes["S"] + 1:
+        raise ValueError(f"cu_seqlens has shape {cu_seqlens.shape}; it should be one longer than slots, {slots.shape}")
+    read_slots = slots if read_slots is None else shapes.indices("read_slots", read_slots, "S")
+    if save_slots is not None:
+        save_slots = shapes.indices("save_slots", save_slots, "N")
+    if max_seqlen is not None:
+        max_seqlen = checks.integer("max_seqlen", max_seqlen)
+    options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
+        return jnp.zeros_like(v), pool
+    q, k = _one_key_head_a_device(q, k, v)
+    out, pool = forms.ragged_gated_delta_rule(
+        options, max_seqlen, q, k, v, g, beta, pool, cu_seqlens, read_slots, slots, save_slots
+    )
+    return _times(out, factor), pool
+
+
+def _tokens(
+    shapes: checks.Shapes, lead: str, q: ArrayLike, k: ArrayLike, v: ArrayLike, g: ArrayLike, beta: ArrayLike
+) -> tuple[Array, Array, Array, Array, Array]:
+    """The per-token arguments, checked, with the gates in the state's dtype."""
+    q = shapes.floats("q", q, f"{lead} Hk K")
+    k, v = shapes.floats("k", k, f"{lead} Hk K"), shapes.floats("v", v, f"{lead} Hv V")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} has dtype {x.dtype}; it should be {q.dtype}, as q is")
+        if 0 in x.shape[-2:]:
+            raise ValueError(f"{name} has shape {x.shape}; it should have at least one head and one channel")
+    if shapes["Hv"] % shapes["Hk"]:
+        raise ValueError(f"v has {shapes['Hv']} heads; that should be a multiple of the {shapes['Hk']} of q and k")
+    wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
+    g, beta = shapes.floats("g", g, f"{lead} Hv"), shapes.floats("beta", beta, f"{lead} Hv")
+    return q, k, v, g.astype(wide), beta.astype(wide)
+
+
+def _documents(ids: Array | np.ndarray) -> Array:
+    """Segment ids as int32. Wider ones are renumbered, since narrowing could make two documents one."""
+    if not np.can_cast(ids.dtype, np.int32):
+        xp = np if isinstance(ids, np.ndarray) else jnp
+        ids = xp.where(ids < 0, -1, xp.cumsum(ids != xp.roll(ids, 1, axis=-1), axis=-1, dtype=np.int32))
+    return jnp.asarray(ids.astype(np.int32))
+
+
+def _options(
+    operation: str,
+    q: Array,
+    v: Array,
+    scale: float | Array | None,
+    normalize_qk: bool,
+    implementation: Implementation | None,
+    config: DeltaRuleConfig | None,
+) -> tuple[forms.Options, Array | None]:
+    """The static options, and a scale that is not static: the output is multiplied by that afterwards."""
+    factor: Any = None
+    if isinstance(scale, jax.core.Tracer):
+        checks.Shapes().match("scale", scale.shape, "")
+        scale, factor = 1.0, scale
+    scale = q.shape[-1] ** -0.5 if scale is None else checks.number("scale", scale)
+    normalize_qk = checks.flag("normalize_qk", normalize_qk)
+    config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
+    size = max(q.shape[-1], v.shape[-1])
+    too_wide = f"a head has {size} channels, and the kernels take up to {MAX_KERNEL_HEAD_SIZE}"
+    obstacles = dispatch.needs_16_bits("q", q), too_wide if size > MAX_KERNEL_HEAD_SIZE else None
+    return forms.Options(dispatch.choose(operation, implementation, *obstacles), scale, normalize_qk, config), factor
+
+
+def _times(out: Array, factor: Array | None) -> Array:
+    return out if factor is None else (out * factor.astype(jnp.promote_types(out.dtype, jnp.float32))).astype(out.dtype)
+
+
+def _one_key_head_a_device(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    """Repeats key heads where an explicit mesh splits the value heads further than they can be split."""
+    *lead, heads, size = q.shape
+    copies = math.lcm(heads, shard_count(v, -2)) // heads
+    if copies == 1:
+        return q, k
+    repeat = lambda x: jnp.broadcast_to(x[..., None, :], (*lead, heads, copies, size)).reshape(*lead, -1, size)
+    return repeat(q), repeat(k)

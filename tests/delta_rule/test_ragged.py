@@ -1,0 +1,186 @@
+"""`ragged_gated_delta_rule` against the reference. Each batch shape is compiled once; the indices are values."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern
+from jaxkern import DeltaRuleConfig
+from reference import delta_rule as reference
+from tests.delta_rule.cases import STATIC, inputs
+from tests.helpers import assert_close, assert_same_bits, limit, upcast
+
+SLOTS = 8
+LARGEST = 2**31 - 1
+ragged = jax.jit(jaxkern.ragged_gated_delta_rule, static_argnames=(*STATIC, "max_seqlen"))
+
+# Tokens, the lengths of four sequences of which the second is empty, and options.
+BATCHES = {
+    "prefill": (80, [5, 0, 70, 1], {}),
+    "decode": (4, [1, 0, 1, 1], {"max_seqlen": 1, "normalize_qk": True}),
+    "drafts": (12, [4, 0, 3, 2], {"max_seqlen": 4, "scale": 0.5}),
+}
+batches = pytest.mark.parametrize("batch", BATCHES)
+
+
+def offsets(lengths):
+    return np.cumsum([0, *lengths], dtype=np.int32)
+
+
+def make(batch, dtype="bfloat16", seed=0):
+    tokens, lengths, options = BATCHES[batch]
+    x = inputs((tokens,), (1, 2), dtype=dtype, slots=SLOTS, unit="normalize_qk" not in options, seed=seed)
+    return x, offsets(lengths), options
+
+
+def check(
+    implementation, x, cu_seqlens, slots, read_slots=None, save_slots=None, *, max_seqlen=None, config=None, **options
+):
+    """Compares slot by slot, and requires the bits of what nobody writes, and exact zeros."""
+    indices = {"read_slots": slots if read_slots is None else read_slots, "save_slots": save_slots}
+    indices = {name: None if value is None else np.array(value, np.int32) for name, value in indices.items()}
+    args = np.array(cu_seqlens, np.int32), np.array(slots, np.int32)
+    out, pool = jax.device_get(
+        ragged(*x, *args, **indices, **options, max_seqlen=max_seqlen, implementation=implementation, config=config)
+    )
+    want_out, want_pool = jax.device_get(reference.ragged_gated_delta_rule(*upcast(x), *args, **indices, **options))
+    assert out.dtype == x.v.dtype
+    assert_close(list(out), list(want_out), limit(out.dtype))
+    for got, want, before in zip(pool, want_pool, x.state, strict=True):
+        if want.tobytes() == before.tobytes():
+            assert_same_bits(got, before)
+        else:
+            assert_close(got, want, limit(out.dtype))
+    return out, pool
+
+
+@batches
+def test_empty_and_skipped_sequences(implementation, batch):
+    x, cu_seqlens, options = make(batch)
+    for array in x[:5]:
+        array[cu_seqlens[2] : cu_seqlens[3]] = array[cu_seqlens[4] :] = np.nan
+    x.state[4:] = np.nan
+    out, pool = check(implementation, x, cu_seqlens, [3, 2, -1, 0], **options)
+    assert_same_bits(pool[1:3], x.state[1:3])
+    assert not out[cu_seqlens[2] : cu_seqlens[3]].any()
+
+
+@batches
+def test_a_reused_slot_starts_from_zero(implementation, batch):
+    x, cu_seqlens, options = make(batch)
+    x.state[[0, 3, 5, SLOTS - 1]] = np.nan
+    check(implementation, x, cu_seqlens, [3, 2, 5, 1], [-1, -1, SLOTS, 1], **options)
+
+
+@batches
+def test_a_shared_prefix(implementation, batch):
+    x, cu_seqlens, options = make(batch)
+    check(implementation, x, cu_seqlens, [0, 1, 2, 3], [6, 6, 6, 6], **options)
+
+
+@batches
+def test_slots_far_outside_the_pool(implementation, batch):
+    x, cu_seqlens, options = make(batch)
+    check(implementation, x, cu_seqlens, [LARGEST, 1, SLOTS, 7], [0, 0, 0, -LARGEST - 1], **options)
+
+
+@batches
+def test_nan_in_one_sequence_stays_there(implementation, batch):
+    x, cu_seqlens, options = make(batch)
+    want_out, want_pool = check(implementation, x, cu_seqlens, [0, 1, 2, 3], **options)
+    for array in x[:5]:
+        array[cu_seqlens[2] : cu_seqlens[3]] = np.nan
+    slots = np.arange(4, dtype=np.int32)
+    out, pool = ragged(*x, cu_seqlens, slots, **options, implementation=implementation)
+    others = np.r_[: cu_seqlens[2], cu_seqlens[3] : len(out)]
+    assert_same_bits((out[others], pool[np.array([0, 3])]), (want_out[others], want_pool[[0, 3]]))
+
+
+@batches
+@pytest.mark.parametrize("wild", [-LARGEST - 1, LARGEST, "too_long"])
+def test_bad_offsets_harm_only_their_own_sequences(implementation, batch, wild):
+    x, _, options = make(batch)
+    tokens, slots = len(x.q), np.arange(4, dtype=np.int32)
+    want_out, want_pool = reference.ragged_gated_delta_rule(
+        *upcast(x), [0, 1], [0], **{name: options[name] for name in options.keys() - {"max_seqlen"}}
+    )
+    cu_seqlens = {-LARGEST - 1: [0, 1, 2, 2, wild], LARGEST: [0, 1, wild, 2, wild], "too_long": [0, 1, *[tokens] * 3]}[
+        wild
+    ]
+    out, pool = ragged(*x, np.array(cu_seqlens, np.int32), slots, **options, implementation=implementation)
+    assert_close((out[0], pool[0]), (want_out[0], want_pool[0]), limit(out.dtype))
+    assert_same_bits(pool[4:], x.state[4:])
+
+
+def test_drafts_can_be_rolled_back(implementation):
+    x, cu_seqlens, options = make("drafts")
+    save_slots = [4, 5, -1, SLOTS, 1, 1, 1, 6, -1, 7, 7, 7]  # Those of skipped and unused tokens count for nothing.
+    _, pool = check(implementation, x, cu_seqlens, [0, 2, -1, 3], save_slots=save_slots, **options)
+    assert_same_bits(pool[[1, 7]], x.state[[1, 7]])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(6))
+@batches
+def test_random_batches(implementation, batch, seed):
+    x, _, options = make(batch, seed=seed)
+    rng = np.random.default_rng(seed)
+    lengths = np.minimum(np.diff(np.sort(rng.integers(0, len(x.q) + 1, 5))), options.get("max_seqlen", LARGEST))
+    slots = rng.permutation(np.arange(-1, 6))[:4]
+    read_slots = np.where(rng.random(4) < 0.5, slots, rng.choice([-1, 6, 7], 4))
+    x.g[rng.integers(len(x.g))] = -np.inf
+    start = rng.integers(len(x.q) - lengths.sum() + 1)
+    check(implementation, x, start + offsets(lengths), slots, read_slots, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "sizes", "dtype", "config"),
+    [
+        ((2, 4), (128, 128), "bfloat16", None),
+        ((1, 2), (128, 128), "float16", DeltaRuleConfig(form="chunked", v_splits=2, pieces=3)),
+        ((1, 2), (256, 256), "bfloat16", DeltaRuleConfig(form="recurrent", v_splits=4)),
+        ((2, 2), (96, 192), "bfloat16", DeltaRuleConfig(form="chunked")),
+        ((2, 6), (96, 192), "float16", DeltaRuleConfig(form="recurrent")),
+        ((1, 2), (64, 64), "bfloat16", None),
+    ],
+)
+def test_long_and_short_sequences_together(heads, sizes, dtype, config):
+    lengths = [1, 700, 64, 0, 129, 1, 63]
+    x = inputs((sum(lengths) + 3,), heads, sizes, dtype, slots=SLOTS, decay=4096)
+    check("mosaic", x, offsets(lengths), [6, 0, 2, 3, -1, 5, 1], [6, 0, -1, 3, 0, 7, 7], config=config)
+
+
+@batches
+def test_float32_values_and_gradients(batch):
+    x, cu_seqlens, options = make(batch, "float32")
+    x.state[4:] = x.q[-1] = x.g[-1] = np.nan
+    indices = {"cu_seqlens": cu_seqlens, "slots": np.array([3, 2, 1, 0]), "read_slots": np.array([3, 2, -1, 2])}
+    if batch == "drafts":
+        indices["save_slots"] = np.array([-1, 4, *[-1] * 10])
+    plain = {name: options[name] for name in options.keys() - {"max_seqlen"}}
+
+    def run(f):
+        results, pull_back = jax.vjp(lambda x: f(*x, **indices), x)
+        return (results[0], results[1][:4]), pull_back(inputs((len(x.q),), (1, 2), dtype="float32", slots=SLOTS)[2::3])
+
+    got = jax.jit(lambda: run(functools.partial(jaxkern.ragged_gated_delta_rule, **options, implementation="xla")))()
+    want = run(functools.partial(reference.ragged_gated_delta_rule, **plain))
+    assert_close(got[0], want[0], limit("float32"))
+    assert_close(got[1], want[1], limit("float32", gradient=True))
+
+
+def test_the_kernels_refuse_gradients(kernels):
+    x, cu_seqlens, options = make("decode")
+    call = lambda v: ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options, implementation="mosaic")[1].sum()
+    with pytest.raises(TypeError, match="pass implementation='xla'"):
+        jax.eval_shape(jax.grad(call), x.v)
+
+
+@pytest.mark.parametrize(("tokens", "sequences", "slots"), [(0, 2, 3), (4, 0, 3), (4, 2, 0)])
+def test_nothing_to_do(implementation, tokens, sequences, slots):
+    x, indices = inputs((tokens,), slots=slots), np.arange(sequences + 1)
+    out, pool = jaxkern.ragged_gated_delta_rule(*x, indices, indices[:-1], implementation=implementation)
+    assert_same_bits((out, pool), (np.zeros_like(x.v), x.state))
