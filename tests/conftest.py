@@ -15,6 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # xdist workers
 jax.config.update("jax_num_cpu_devices", 4)
 if not (jax.config.jax_platforms or os.path.exists("/dev/nvidiactl") or shutil.which("nvidia-smi")):
     jax.config.update("jax_platforms", "cpu")  # Or the offline compiler's plugin looks for a GPU, and gives up.
+    jax.config.update("jax_disable_most_optimizations", True)  # The CPU suite spends its time compiling.
 
 
 def pytest_addoption(parser):

@@ -156,6 +156,17 @@ def _ptxas_output():
             text.append(file.read())
 
 
+@contextlib.contextmanager
+def _optimizing():
+    """As a user's program is compiled, and unlike the rest of the CPU suite."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 def compile(f, *args, card="h100", **jit_options):
     """Compiles `f` for arguments of these shapes. Give them shardings over `devices(count=n)` for several GPUs."""
     assert config.pallas_tpu_interpret_mode_context_manager.value is None, "kernels are being interpreted"
@@ -166,6 +177,6 @@ def compile(f, *args, card="h100", **jit_options):
         return x if placed else array(*x.shape, dtype=x.dtype, sharding=jax.sharding.SingleDeviceSharding(device))
 
     # Dispatch and Mosaic read the default device. A new function each time gets past jit's caches.
-    with jax.default_device(device), _ptxas_output() as text:
+    with jax.default_device(device), _optimizing(), _ptxas_output() as text:
         compiled = jax.jit(lambda *args: f(*args), **jit_options).lower(*jax.tree.map(abstract, args)).compile()
     return Program(compiled, text[0])

@@ -24,7 +24,7 @@ def gated_delta_rule(
     v: ArrayLike,
     g: ArrayLike,
     beta: ArrayLike,
-    state: Array | np.ndarray | None = None,
+    state: ArrayLike | None = None,
     *,
     scale: float | Array | None = None,
     normalize_qk: bool = False,
@@ -63,7 +63,7 @@ def gated_delta_rule(
     options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
-        return jnp.zeros_like(v), empty if state is None else state
+        return jnp.zeros_like(v), empty if state is None else jnp.asarray(state)
     out, state = forms.gated_delta_rule(options, *_one_key_head_a_device(q, k, v), v, g, beta, state, segment_ids)
     return _times(out, factor), state
 
@@ -74,7 +74,7 @@ def ragged_gated_delta_rule(
     v: ArrayLike,
     g: ArrayLike,
     beta: ArrayLike,
-    pool: Array | np.ndarray,
+    pool: ArrayLike,
     cu_seqlens: ArrayLike,
     slots: ArrayLike,
     *,
@@ -122,7 +122,7 @@ def ragged_gated_delta_rule(
         max_seqlen = checks.integer("max_seqlen", max_seqlen)
     options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
-        return jnp.zeros_like(v), pool
+        return jnp.zeros_like(v), jnp.asarray(pool)
     q, k = _one_key_head_a_device(q, k, v)
     out, pool = forms.ragged_gated_delta_rule(
         options, max_seqlen, q, k, v, g, beta, pool, cu_seqlens, read_slots, slots, save_slots

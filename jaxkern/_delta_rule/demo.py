@@ -15,7 +15,7 @@ from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 
 def _inputs(batch: int, tokens: int, key_heads: int, heads: int, size: int) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
-    normal = lambda shape: rng.standard_normal(shape, np.float32)
+    normal: Callable[[tuple[int, ...]], np.ndarray] = lambda shape: rng.standard_normal(shape, np.float32)
     q, k, v = (normal((batch, tokens, n, size)).astype(jnp.bfloat16) for n in (key_heads, key_heads, heads))
     g = -np.logaddexp(0, normal((batch, tokens, heads))) / 16
     beta = 1 / (1 + np.exp(normal((batch, tokens, heads))))

@@ -1,0 +1,130 @@
+"""What the compilers make of the delta rule for an H100, on the benchmarks' shapes. No GPU is needed."""
+
+import functools
+
+import jax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkern
+from benchmarks.delta_rule import DECODE_BATCHES, SHAPES
+from tests import offline
+from tests.delta_rule.cases import Inputs
+from tests.offline import array
+
+pytestmark = pytest.mark.offline
+
+SPILL_BUDGET = 0  # Bytes stored, by any one kernel.
+
+
+def shapes(lead, heads, sizes=(128, 128), slots=None):
+    keys, gate = array(*lead, heads[0], sizes[0]), array(*lead, heads[1], dtype="float32")
+    state = array(lead[0] if slots is None else slots, heads[1], *sizes, dtype="float32")
+    return Inputs(keys, keys, array(*lead, heads[1], sizes[1]), gate, gate, state)
+
+
+def with_backward(f):
+    def run(x, cotangents):
+        results, pull_back = jax.vjp(f, *x)
+        return results, pull_back(cotangents)
+
+    return run
+
+
+def compile_backward(x, f=jaxkern.gated_delta_rule):
+    return offline.compile(with_backward(f), x, (x.v, x.state))
+
+
+@functools.cache
+def training(batch, tokens, *heads):
+    return compile_backward(shapes((batch, tokens), heads))
+
+
+def compile_ragged(x, sequences, f=jaxkern.ragged_gated_delta_rule, **options):
+    indices = array(sequences + 1, dtype="int32"), array(sequences, dtype="int32")
+    return offline.compile(functools.partial(f, **options), *x, *indices, donate_argnums=5)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_forward(shape):
+    offline.compile(jaxkern.gated_delta_rule, *shapes(shape[:2], shape[2:])).assert_clean(SPILL_BUDGET)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_with_backward(shape):
+    training(*shape).assert_clean(SPILL_BUDGET)
+
+
+def test_peak_memory_is_small_and_linear():
+    """The longer v has over 2³⁰ elements."""
+    short, long = training(1, 32768, 16, 32), training(1, 327680, 16, 32)
+    assert short.temp_bytes <= 1.5e9
+    assert long.temp_bytes <= 10.5 * short.temp_bytes
+
+
+def test_the_xla_form_has_linear_memory():
+    f = functools.partial(jaxkern.gated_delta_rule, implementation="xla")
+    short, long = (compile_backward(shapes((1, tokens), (2, 8)), f).temp_bytes for tokens in (8192, 81920))
+    assert long <= 10.5 * short
+    assert short <= 8192 * 8 * 128 * 128 * 4 / 8  # Far from a state for each token.
+
+
+@pytest.mark.parametrize("batch", DECODE_BATCHES)
+def test_decode_updates_the_pool_in_place(batch):
+    x = shapes((batch,), (16, 32), slots=2 * batch)
+    program = compile_ragged(x, batch, max_seqlen=1)
+    program.assert_clean(SPILL_BUDGET)
+    program.assert_in_place(x.state)
+    assert program.launches == 1
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_decode_loop_does_not_copy_the_pool(implementation):
+    def loop(q, k, v, g, beta, pool, *indices):
+        def step(carry, _):
+            options = {"max_seqlen": 1, "implementation": implementation}
+            return jaxkern.ragged_gated_delta_rule(q, k, carry[0], g, beta, carry[1], *indices, **options), None
+
+        return lax.scan(step, (v, pool), length=4)[0]
+
+    x = shapes((8,), (16, 32), slots=256)
+    compile_ragged(x, 8, loop).assert_in_place(x.state)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "max_seqlen"), [(2100, 2100, 1), (4096, 8, None)], ids=["decode", "prefill"]
+)
+def test_a_pool_past_int32(tokens, sequences, max_seqlen):
+    """The decode batch also has over 65,535 sequence-heads."""
+    x = shapes((tokens,), (16, 32), slots=5001)
+    program = compile_ragged(x, sequences, max_seqlen=max_seqlen)
+    program.assert_clean(SPILL_BUDGET)
+    program.assert_in_place(x.state)
+
+
+def test_the_widest_heads_fit_in_shared_memory():
+    def f(*args):
+        return jaxkern.gated_delta_rule(*args, normalize_qk=True, segment_ids=(args[3][..., 0] < -1).cumsum(1))
+
+    assert compile_backward(shapes((1, 1000), (2, 4), (256, 256)), f).kernels
+
+
+def test_vmap_adds_no_launch_and_saved_residuals_no_second_forward():
+    policy = jax.checkpoint_policies.save_only_these_names(jaxkern.DELTA_RULE_RESIDUALS)
+    f = jax.checkpoint(jax.vmap(jaxkern.gated_delta_rule), policy=policy)
+    assert compile_backward(shapes((8, 4096), (16, 16)), f).launches == training(8, 4096, 16, 16).launches
+
+
+def test_an_explicit_mesh_needs_no_collective():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=offline.devices(count=4))
+    specs = [P("data", None, "model")] * 5 + [P("data", "model")]
+    x = Inputs(
+        *(
+            a.update(sharding=NamedSharding(mesh, spec))
+            for a, spec in zip(shapes((2, 4096), (32, 64)), specs, strict=True)
+        )
+    )
+    program = compile_backward(x)
+    assert program.launches and not program.collectives

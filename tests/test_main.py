@@ -1,0 +1,26 @@
+"""`python -m jaxkern`."""
+
+import jax.numpy as jnp
+import pytest
+
+from jaxkern import __main__ as command
+from jaxkern._common.demo import Demo
+from tests.helpers import on_hopper
+
+
+@pytest.mark.parametrize("operation", command.OPERATIONS)
+def test_each_operation_runs_within_its_limit(operation, capsys):
+    assert command.main([operation]) == 0
+    printed = capsys.readouterr().out
+    assert f"implementation  {'mosaic' if on_hopper() else 'xla'} (" in printed
+    assert "(within " in printed
+
+
+def demos(on_gpu):
+    yield Demo("wrong", lambda x: (x, x * jnp.nan), lambda x: (x, x), (jnp.ones(2),), 1e-2)
+
+
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
+    monkeypatch.setattr(command, "OPERATIONS", {"wrong": __name__})
+    assert command.main([]) == 1
+    assert "OVER" in capsys.readouterr().out
