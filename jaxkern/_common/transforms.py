@@ -60,14 +60,14 @@ def kernel(f: Form, layout: Layout, *args: Any, name: str) -> tuple:
     """`f(*args)` for a kernel that has no derivative. `name` is the operation's, for the error that says so."""
 
     @jax.custom_jvp
-    def call(*args: Any) -> tuple:
-        return _launch(f, layout, (), *args)
+    def guard(*args: Any) -> tuple:  # Before the launch, not around it: a `custom_jvp` cannot hold `jax.new_ref`.
+        return args
 
-    @call.defjvp
+    @guard.defjvp
     def _(primals: Any, tangents: Any) -> Any:
         raise TypeError(f"the kernels of {name} cannot be differentiated; pass implementation='xla'")
 
-    return call(*vary_like(args, args))
+    return _launch(f, layout, (), *guard(*vary_like(args, args)))
 
 
 def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, name: str) -> tuple:
