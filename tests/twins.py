@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._hopper import masks, mma, tiles, windows
+from jaxkern._hopper import masks, mma, strips, tiles, windows
 
 
 def _load(ref, *, transposed=False):
@@ -33,9 +33,31 @@ def _select(relation, offset, x, otherwise):
     return jnp.where(getattr(lax, relation)(i - j, jnp.int32(offset)), x, otherwise)
 
 
-def _blocks(x, level, *, off_diagonal):
-    i, j = jnp.indices(tiles.SHAPE)
-    return jnp.where((i ^ j) >> level == off_diagonal, x, 0)
+def _block(ref, row, column):
+    return ref.at[pl.ds(16 * row, 16), pl.ds(16 * column, 16)]
+
+
+def _times_block(a, ref, row, column, onto=None):
+    return jnp.dot(a, _block(ref, row, column)[...], preferred_element_type=jnp.float32) + (0 if onto is None else onto)
+
+
+def _blockwise_product(a, b):
+    return jnp.matmul(a.reshape(4, 16, 16), b.reshape(4, 16, 16), preferred_element_type=jnp.float32).reshape(a.shape)
+
+
+def _load_diagonal(ref):
+    tile = ref[...]
+    return jnp.concatenate([tile[n : n + 16, n : n + 16] for n in range(0, 64, 16)])
+
+
+def _store_diagonal(ref, x):
+    for n in range(4):
+        _block(ref, n, n)[...] = x[16 * n : 16 * n + 16]
+
+
+def _keep_squares(x, level, *, off_diagonal):
+    i, j = jnp.indices(x.shape)
+    return jnp.where((i % 16 ^ j) >> level == off_diagonal, x, 0)
 
 
 def _issue(terms, onto):
@@ -80,7 +102,14 @@ TWINS = {
         "store_column_sums": _store_column_sums,
         "synchronize": lambda: None,  # The interpreter runs a warpgroup as one thread.
     },
-    masks: {"select": _select, "blocks": _blocks},
+    masks: {"select": _select},
+    strips: {
+        "times_block": _times_block,
+        "blockwise_product": _blockwise_product,
+        "load_diagonal": _load_diagonal,
+        "store_diagonal": _store_diagonal,
+        "keep_squares": _keep_squares,
+    },
     mma: {"issue": _issue, "wait": lambda accumulators, later: list(accumulators)},
     windows: {"load": _load_window, "store": _store_window},
 }

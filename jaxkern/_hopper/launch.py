@@ -30,7 +30,7 @@ def launch(
     is flattened, last axis fastest, so no axis is limited to 65,535. Pallas adds no barriers of its own: a warp sees
     another's writes to shared memory only after `commit_smem` or a barrier.
     """
-    groups = (inputs, outputs, scratch)
+    groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
     given, wanted, allocated = ({key: x for key, x in group.items() if x is not None} for group in groups)
 

@@ -8,15 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mosaic import gpu as mgpu
 
 from jaxkern._hopper import ptx, tiles
 from jaxkern._hopper.ptx import Fragments
-
-
-def _first_element() -> tuple[Fragments, Fragments]:
-    warp, lane = ptx.warp_and_lane()
-    return warp * 16 + (lane >> 2), (lane & 3) * 2
 
 
 def select(relation: str, offset: Any, x: jax.Array, otherwise: jax.Array) -> jax.Array:
@@ -24,7 +18,8 @@ def select(relation: str, offset: Any, x: jax.Array, otherwise: jax.Array) -> ja
     result = tiles.in_registers(jnp.float32)
 
     def body(offset: Fragments, x: Fragments, otherwise: Fragments) -> Fragments:
-        i, j = _first_element()
+        warp, lane = ptx.warp_and_lane()
+        i, j = warp * 16 + (lane >> 2), (lane & 3) * 2
         distance = ptx.raw(i - j - ptx.scalar(ptx.raw(offset)))
         bounds = [8 * group + pair - half for group in range(8) for half in (0, 8) for pair in (0, 1)]
         words = []
@@ -33,7 +28,9 @@ def select(relation: str, offset: Any, x: jax.Array, otherwise: jax.Array) -> ja
             words += ptx.asm(text, [a, b, distance], [ptx.f32()])
         return ptx.from_words(words, result)
 
-    return ptx.inline(body, (jnp.int32(offset), ptx.SCALAR), (x, tiles.LAYOUT), (otherwise, tiles.LAYOUT), returns=result)
+    return ptx.inline(
+        body, (jnp.int32(offset), ptx.SCALAR), (x, tiles.LAYOUT), (otherwise, tiles.LAYOUT), returns=result
+    )
 
 
 def lower(x: jax.Array, *, strict: Any = False) -> jax.Array:
@@ -44,22 +41,3 @@ def lower(x: jax.Array, *, strict: Any = False) -> jax.Array:
 def diagonal(x: jax.Array) -> jax.Array:
     """The diagonal, as a row vector."""
     return select("eq", 0, x, tiles.zeros()).sum(1)
-
-
-def blocks(x: jax.Array, level: int, *, off_diagonal: bool) -> jax.Array:
-    """Of a 16-bit tile cut into blocks of `2 ** level ≥ 2`, those on the diagonal, or those that join them in pairs."""
-    result = tiles.in_registers(x.dtype)
-
-    def body(x: Fragments) -> Fragments:
-        i, j = _first_element()
-        apart, words = ptx.raw((i ^ j) >> level), []
-        for n, word in enumerate(ptx.words(x)):
-            wanted = ((8 * (n // 2) ^ 8 * (n % 2)) >> level) ^ off_diagonal
-            if (wanted << level) & 8:  # No thread's first element has that bit.
-                words.append(mgpu.c(0, ptx.i32()))
-                continue
-            text = f"{{ .reg .pred p; setp.eq.u32 p, $2, {wanted}; selp.b32 $0, $1, 0, p; }}"
-            words += ptx.asm(text, [word, apart], [ptx.i32()])
-        return ptx.from_words(words, result)
-
-    return ptx.inline(body, (x, tiles.LAYOUT), returns=result)

@@ -25,7 +25,7 @@ class Shared:
     transposed: bool = False
 
     @property
-    def T(self) -> "Shared":  # noqa: N802
+    def T(self) -> "Shared":
         return Shared(self.ref, not self.transposed)
 
 

@@ -33,6 +33,7 @@ def asm(text: str, inputs: Sequence[Any], results: Sequence[Any] = (), *, in_pla
     letter = {"f32": "f", "i32": "r", "i64": "l"}
     constraints = [f"={letter[str(kind)]}" for kind in results]
     constraints += [str(n) if n < in_place else letter[str(x.type)] for n, x in enumerate(inputs)]
+    kind: Any
     if len(results) > 1:
         kind = llvm.StructType.get_literal(list(results))
     else:

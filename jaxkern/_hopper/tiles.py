@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
@@ -22,7 +23,7 @@ SIZE = 64
 SHAPE = (SIZE, SIZE)
 BYTES = 2 * SIZE * SIZE
 LAYOUT = plgpu.Layout.WGMMA
-SWIZZLE = plgpu.SwizzleTransform(128)
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 def shared(*leading: int, dtype: Any) -> Any:
@@ -99,8 +100,11 @@ def store(ref: Ref, x: jax.Array, *, transposed: bool = False) -> None:
 
 
 def keep_rows(ref: Ref, keep: jax.Array) -> None:
-    """Zeroes the rows of a shared tile where the row vector `keep` is 0, whatever they hold."""
-    store(ref, jnp.where(by_row(keep) != 0, load(ref).astype(jnp.float32), 0))
+    """In a row of shared tiles, zeroes the rows where the row vector `keep` is 0, whatever they hold."""
+
+    @pl.loop(0, ref.shape[0])
+    def _(n: jax.Array) -> None:
+        store(ref.at[n], jnp.where(by_row(keep) != 0, load(ref.at[n]).astype(jnp.float32), 0))
 
 
 def copy_rows(ref: Ref, target: Ref, row: jax.Array, count: jax.Array) -> None:
@@ -121,7 +125,7 @@ def copy_rows(ref: Ref, target: Ref, row: jax.Array, count: jax.Array) -> None:
             address = ptx.global_address(rows, line * row_bytes + piece * 16)
             ptx.asm(text, [ptx.raw(source), address, ptx.raw(line < ptx.scalar(ptx.raw(count)))])
 
-    first = target.at[jax.ds(row, 1)]
+    first = target.at[pl.ds(row, 1)]
     ptx.inline(body, (ref, ptx.read_only(SWIZZLE)), (first, plgpu.RefType()), (count, ptx.SCALAR))
 
 

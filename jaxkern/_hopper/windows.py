@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._hopper import ptx, tiles
@@ -120,5 +121,6 @@ def store(matrix: Ref, window: Window, row: Any, column: Any, x: jax.Array, enab
             write = f"@p st.global{kind} [$0 + {offset}], {ptx.operands(2, part.stop - part.start)};"
             ptx.asm(f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {write} }}", [address, inside, *words[part]])
 
-    placement = _placement(matrix, row, column, enabled)
-    ptx.inline(body, (matrix, plgpu.RefType()), (x, window.layout), *placement)
+    *corner, (enabled, _) = _placement(matrix, row, column, enabled)
+    always = (jnp.bool_(True), ptx.SCALAR)  # One branch around all the stores is cheaper than one around each.
+    pl.when(enabled)(lambda: ptx.inline(body, (matrix, plgpu.RefType()), (x, window.layout), *corner, always))

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -57,7 +58,17 @@ class Span[T](NamedTuple):
 
 
 def read_span(table: Ref, sequence: jax.Array) -> Span[jax.Array]:
-    return Span(*(table[sequence, n] for n in range(len(Span._fields))))
+    # The barrier keeps the loads together, so that their latency is paid once.
+    return lax.optimization_barrier(Span(*(table[sequence, n] for n in range(len(Span._fields)))))
+
+
+@dataclasses.dataclass(frozen=True)
+class States:
+    """The `[slots, heads, K, V]` arrays that spans read and write: a pool, or else one array for each."""
+
+    initial: jax.Array | None = None  # None is all zeros.
+    final: jax.ShapeDtypeStruct | None = None  # The type of an output.
+    pool: Ref | None = None
 
 
 @dataclasses.dataclass(frozen=True)

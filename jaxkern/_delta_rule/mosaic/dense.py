@@ -38,7 +38,8 @@ def _tokens(
     rows, length, key_heads, key_size = k.shape
     dims = chunks.Dims(rows, pl.cdiv(length, CHUNK), key_heads, v.shape[2], key_size, v.shape[3])
     live = None if segment_ids is None else _by_chunk((segment_ids >= 0).astype(jnp.float32))
-    return Tokens(dims, *(chunks.to_panels(x, dims.key_panels) for x in (q, k)), scale, normalize, live)
+    q, k = (chunks.to_panels(x, dims.key_panels) for x in (q, k))
+    return Tokens(dims, q, k, scale, normalize, live)
 
 
 def _state_type(dims: chunks.Dims) -> jax.ShapeDtypeStruct:
@@ -63,11 +64,11 @@ def forward(
     tokens = _tokens(q, k, v, segment_ids, scale, normalize_qk)
     dims, length = tokens.dims, q.shape[1]
     spans, g = _spans(dims.rows, length), _with_documents(g, segment_ids)
-    states = {"initial": state, "final": _state_type(dims)}
+    states = chunks.States(state, _state_type(dims))
     if not keep and sweep.is_recurrent(config, length):
         live = None if segment_ids is None else (segment_ids >= 0).astype(jnp.int32)
         out, final = recurrent.recurrent(
-            q, k, v, g, beta, spans, scale=scale, normalize=normalize_qk, config=config, live=live, **states
+            q, k, v, g, beta, spans, states, scale=scale, normalize=normalize_qk, config=config, live=live
         )
         assert final is not None
         return out, final, ()
@@ -76,7 +77,7 @@ def forward(
         beta = jnp.where(segment_ids[..., None] >= 0, beta, 0)
     prepared = prepare.prepare(tokens, _by_chunk(g), _by_chunk(beta))
     values = chunks.to_panels(v, dims.value_panels)
-    results = sweep.sweep(tokens, prepared, spans, values, longest=dims.chunks, config=config, keep=keep, **states)
+    results = sweep.sweep(tokens, prepared, spans, values, states, longest=dims.chunks, config=config, keep=keep)
     kept = (*prepared, results["states"], results["errors"]) if keep else ()
     residuals = tuple(x.reshape(dims.rows, dims.heads, dims.chunks, *x.shape[1:]) for x in kept)
     return chunks.from_panels(results["out"], dims.heads, dims.value_size), results["final"], residuals
@@ -109,12 +110,11 @@ def backward(
         prepared,
         _spans(dims.rows, length),
         dout,
+        chunks.States(dstate, _state_type(dims)),
         longest=dims.chunks,
         config=config,
         reverse=True,
         keep=True,
-        initial=dstate,
-        final=_state_type(dims),
     )
     dq, dk, dg, dbeta = gradients.gradients(
         tokens, gates=prepared.gates, states=states, dstates=back["states"], errors=errors, dout=dout, dv=back["out"]

@@ -79,7 +79,7 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
     dims, dtype = tokens.dims, tokens.q.dtype
     work = _Work(dims, tokens.scale, tokens.normalize)
     like_q = jax.ShapeDtypeStruct(tokens.q.shape, dtype)
-    ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=_DEPTH)  # noqa: E731
+    ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=_DEPTH)
     results = launch.launch(
         "delta_rule_gradients",
         functools.partial(_kernel, work),
@@ -137,7 +137,7 @@ def _kernel(work: _Work, refs: Refs, block: jax.Array) -> None:
         heads = count * work.dims.group
         rings = (refs.task_released, refs.head_released, refs.panel_released)
         for released, used in zip(rings, (count, heads, heads * work.dims.value_panels), strict=True):
-            pl.loop(used, used + _DEPTH)(lambda n, released=released: _claim(released, n))
+            pl.loop(used, used + _DEPTH)(functools.partial(_claim, released))
 
     @pl.when(launch.warpgroup() < _OWNERS)
     def _() -> None:
@@ -178,7 +178,9 @@ def _fetch(
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=refs.panel_loaded.at[slot])
             _claim(refs.panel_released, panels_done)
             for index, source in enumerate((refs.dout, refs.dv)):
-                copy(chunks.panel(source, row, token, head * dims.value_panels + panel), refs.value_tiles.at[slot, index])
+                copy(
+                    chunks.panel(source, row, token, head * dims.value_panels + panel), refs.value_tiles.at[slot, index]
+                )
             copy(refs.errors.at[item, panel], refs.value_tiles.at[slot, 2])
             for index, source in enumerate((refs.states, refs.dstates)):
                 copy(source.at[item, panel, pl.ds(part * work.panels, work.panels)], refs.state_tiles.at[slot, index])
@@ -215,7 +217,7 @@ def _task(
 
         @pl.when(refs.padded[row, chunk] != 0)
         def _() -> None:
-            pl.loop(0, work.panels)(lambda panel: tiles.keep_rows(qk.at[owner, panel], live))
+            tiles.keep_rows(qk.at[owner], live)
             _meet(refs, 0)
 
     def head(member: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:

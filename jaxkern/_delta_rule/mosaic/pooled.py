@@ -40,13 +40,14 @@ def ragged(
     reads, writes = (jnp.where(lengths > 0, in_pool(slots), -1) for slots in (read_slots, write_slots))
     span = Span(jnp.zeros_like(starts), starts, lengths, jnp.zeros_like(starts), reads, writes)
     slots = jax.new_ref(pool)
+    states = chunks.States(pool=slots)
     q, k, v, g, beta = (x[None] for x in (q, k, v, g, beta))
 
     if save_slots is not None or sweep.is_recurrent(config, longest):
         saves = None if save_slots is None else in_pool(save_slots)[None]
         spans = jnp.stack(span, axis=1)
         out, _ = recurrent.recurrent(
-            q, k, v, g, beta, spans, scale=scale, normalize=normalize_qk, config=config, saves=saves, pool=slots
+            q, k, v, g, beta, spans, states, scale=scale, normalize=normalize_qk, config=config, saves=saves
         )
         return out[0], jax.freeze(slots)
 
@@ -58,7 +59,7 @@ def ragged(
     log_decay, beta = (jnp.where(live[..., None], x[:, positions], 0) for x in (g, beta))
     prepared = prepare.prepare(tokens, log_decay, beta, origins)
     spans, values = jnp.stack(span, axis=1), chunks.to_panels(v, dims.value_panels)
-    results = sweep.sweep(tokens, prepared, spans, values, longest=pl.cdiv(longest, CHUNK), config=config, pool=slots)
+    results = sweep.sweep(tokens, prepared, spans, values, states, longest=pl.cdiv(longest, CHUNK), config=config)
     return chunks.from_panels(results["out"][0], dims.heads, dims.value_size), jax.freeze(slots)
 
 

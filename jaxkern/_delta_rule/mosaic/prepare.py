@@ -1,7 +1,7 @@
 """The part of the chunked form that does not depend on the state: each chunk's gates and `solve`.
 
 A block of one warpgroup takes a chunk of one key head, computes K Kᵀ once, and then serves that head's value heads in
-turn. The inverse is a chain of ten small dependent products, so the kernel is kept light enough in registers and
+turn. The inverse is a long chain of small dependent products, so the kernel is kept light enough in registers and
 shared memory for several blocks to share an SM and hide each other's waits.
 """
 
@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
-from jaxkern._hopper import launch, masks, mma, tiles
+from jaxkern._hopper import launch, masks, mma, strips, tiles
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
 from jaxkern._hopper.ptx import Ref
@@ -47,7 +47,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.
         scratch={
             "q_tiles": panels if tokens.normalize else None,
             "k_tiles": panels,
-            "work": tiles.shared(2, dtype=jnp.float16),
+            "work": tiles.shared(dtype=jnp.float16),
             "solve_tile": tiles.shared(dtype=dtype),
             "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
             "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + tokens.normalize)),
@@ -89,14 +89,15 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
         table[Gate.READ] = jnp.exp2(gamma) * k_norm
         table[Gate.QUERY] = jnp.exp2(gamma) * q_norm * scale
         plgpu.commit_smem()
+        growth = tiles.column_vector(table.at[Gate.GROWTH]).sum()
         table[Gate.WRITE] = jnp.exp2(table[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm * beta
-        refs.growth[item] = tiles.column_vector(table.at[Gate.GROWTH]).sum()
 
         minus_lower = minus_gram * chunks.decay_matrix(table) * chunks.across(table, Gate.BETA)
-        tiles.store(refs.solve_tile, _invert(minus_lower, refs.work).astype(jnp.float32))
+        tiles.store(refs.solve_tile, _invert(minus_lower, refs.work))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(table, refs.gates.at[item])
         plgpu.copy_smem_to_gmem(refs.solve_tile, refs.solve.at[item])
+        refs.growth[item] = growth
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -110,21 +111,28 @@ def _gram(panels: Ref, live: Ref | None) -> jax.Array:
 
 
 def _invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
-    """(I + L)⁻¹ in float16, from −L, for a strictly lower triangular L.
+    """(I + L)⁻¹ from −L, for a strictly lower triangular L, with float16 operands.
 
-    X inverts the diagonal blocks of I + L. Each round merges them in pairs, X ← X − X·L_off·X, where L_off is the
-    block of L between the two. That is as stable as substitution, which a Neumann series is not when keys repeat.
+    Both steps are as stable as plain substitution, which a Neumann series is not when keys repeat.
     """
-    lower, inverse = work.at[0], work.at[1]
-    x = masks.select("eq", 0, tiles.full(1), minus_lower).astype(jnp.float16)
-    tiles.store(lower, x)
-    x = masks.blocks(x, 1, off_diagonal=False)
-    for level in range(1, 6):
-        if level > 1:
-            tiles.synchronize()  # Every warp's product has read the last X.
-        tiles.store(inverse, x)
-        plgpu.commit_smem()
-        # X is block diagonal, so masking X·(I − L) is the same as masking I − L.
-        left = masks.blocks(mma.product((x, Shared(lower))).astype(jnp.float16), level, off_diagonal=True)
-        x += mma.product((left, Shared(inverse))).astype(jnp.float16)
-    return x
+    tiles.store(work, masks.select("eq", 0, tiles.full(1), minus_lower))
+
+    # Each warp inverts its diagonal block. X starts as the inverses of the 2 × 2 squares, and a round merges these in
+    # pairs: X ← X − X·L_off·X, where L_off is the square of L between the two.
+    block = strips.load_diagonal(work)
+    x = strips.keep_squares(block, 1, off_diagonal=False)
+    for level in (1, 2, 3):
+        left = strips.blockwise_product(x, strips.keep_squares(block, level, off_diagonal=True))
+        x += strips.blockwise_product(left.astype(jnp.float16), x).astype(jnp.float16)
+    strips.store_diagonal(work, x)
+    tiles.synchronize()
+
+    # Then it finds its 16 rows of the inverse by substitution, a block at a time from the right.
+    identity = masks.select("eq", 0, tiles.full(1), tiles.zeros())
+    solved: dict[int, jax.Array] = {}
+    for column in reversed(range(CHUNK // strips.WIDTH)):
+        rest = identity[:, column * strips.WIDTH : (column + 1) * strips.WIDTH]
+        for row, strip in solved.items():
+            rest = strips.times_block(strip.astype(jnp.float16), work, row, column, onto=rest)
+        solved[column] = strips.times_block(rest.astype(jnp.float16), work, column, column)
+    return jnp.concatenate([solved[column] for column in sorted(solved)], axis=1)

@@ -32,35 +32,33 @@ def recurrent(
     g: jax.Array,
     beta: jax.Array,
     spans: jax.Array,
+    states: chunks.States,
     *,
     scale: float,
     normalize: bool,
     config: DeltaRuleConfig,
     live: jax.Array | None = None,
     saves: jax.Array | None = None,
-    **states: Any,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Runs each span of the `[rows, T, ...]` inputs. Returns the output and, if it is asked for, the last states.
 
-    `states` are as in `scan.run`. `live [rows, T]` is 0 on padding; `saves [rows, T]` names a slot of the pool, or −1.
+    `live [rows, T]` is 0 on padding; `saves [rows, T]` names a slot of the pool, or −1.
     """
     dims = chunks.Dims(len(q), 0, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
     keys, channels = dims.key_panels * tiles.SIZE, dims.value_panels * tiles.SIZE
-    widest = min(tiles.SIZE, _WINDOW_ELEMENTS // keys)
+    widest = min(math.gcd(channels, 128), _WINDOW_ELEMENTS // keys)
     parts = config.v_splits or channels // widest
     window = windows.Columns((keys, math.gcd(widest, channels // parts)))
     q, k, v = (chunks.to_panels(*x) for x in ((q, dims.key_panels), (k, dims.key_panels), (v, dims.value_panels)))
     # Tokens outside every span of a pool's batch are never visited, and have to be zero.
-    zeroed = jax.new_ref(jnp.zeros_like(v)) if "pool" in states else None
-    final = states.pop("final", None)
+    zeroed = jax.new_ref(jnp.zeros_like(v)) if states.pool is not None else None
     results = launch.launch(
         "delta_rule_recurrent",
         functools.partial(_kernel, dims, window, channels // parts, scale, normalize),
         grid=(len(spans), dims.heads, parts),
         inputs={"q": q, "k": k, "v": v, "g": g, "beta": beta, "spans": spans, "live": live, "saves": saves}
-        | {"pool": None, "initial": None, "out": zeroed}
-        | states,
-        outputs={"out": jax.ShapeDtypeStruct(v.shape, v.dtype) if zeroed is None else None, "final": final},
+        | {"pool": states.pool, "initial": states.initial, "out": zeroed},
+        outputs={"out": jax.ShapeDtypeStruct(v.shape, v.dtype) if zeroed is None else None, "final": states.final},
     )
     out = results["out"] if zeroed is None else jax.freeze(zeroed)
     return chunks.from_panels(out, dims.heads, dims.value_size), results.get("final")
@@ -89,7 +87,7 @@ def _kernel(
     def key_vector(ref: Ref, token: jax.Array) -> tuple[jax.Array, Any]:
         """A q or k along the state's rows, and the factor that normalises it."""
         x = vector(ref.at[span.row, token, key_channels], 0)
-        return spread(x, 0), lax.rsqrt((x * x).sum() + 1e-6) if normalize else 1.0
+        return x, lax.rsqrt((x * x).sum() + 1e-6) if normalize else 1.0
 
     @pl.loop(0, share // width)
     def _(n: jax.Array) -> None:
@@ -103,9 +101,13 @@ def _kernel(
             at = (span.row, token)
             (q, q_norm), (k, k_norm) = key_vector(refs.q, token), key_vector(refs.k, token)
             v, beta = vector(refs.v.at[*at, channels], 1), refs.beta[*at, head]
-            state *= jnp.exp(refs.g[*at, head])
-            state += k * spread((v - (state * k).sum(0) * k_norm) * (beta * k_norm), 1)
-            refs.out[*at, channels] = ((state * q).sum(0) * (q_norm * scale)).astype(refs.out.dtype)
+            decay = jnp.exp(refs.g[*at, head])
+            # Both sums read the old state, so they run side by side.
+            recalled, queried = ((state * spread(x, 0)).sum(0) * decay for x in (k, q))
+            update = (v - recalled * k_norm) * (beta * k_norm)
+            out = (queried + update * (q * k).sum()) * (q_norm * scale)
+            refs.out[*at, channels] = out.astype(refs.out.dtype)
+            state = state * decay + spread(k, 0) * spread(update, 1)
             if refs.saves is not None:
                 save(refs.saves[at], state)
             return state

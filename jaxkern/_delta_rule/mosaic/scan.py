@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks, steps
-from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
+from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, States, Tokens
 from jaxkern._hopper import launch, masks, mma, tiles, windows
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
@@ -72,15 +72,18 @@ class Pass:
 
 
 def run(
-    job: Pass, tokens: Tokens, prepared: Prepared, spans: jax.Array, values: jax.Array, **states: Any
+    job: Pass,
+    tokens: Tokens,
+    prepared: Prepared,
+    spans: jax.Array,
+    values: jax.Array,
+    states: States,
+    starts: jax.Array | None = None,
 ) -> dict[str, jax.Array]:
-    """Launches a pass.
-
-    `states` are `[slots, heads, K, V]`: `pool`, a reference that is read and written; or else `initial`, which may be
-    None, and `final`, the type of an output. With several pieces, `starts` holds the state at which each begins.
-    """
+    """Launches a pass. With several pieces, `starts` holds the state at which each begins."""
     dims, dtype, sequences, stages = job.dims, values.dtype, len(spans), job.stages
-    tile_array = lambda *shape: jax.ShapeDtypeStruct((dims.items, *shape, *tiles.SHAPE), dtype)  # noqa: E731
+    tile_array = lambda *shape: jax.ShapeDtypeStruct((dims.items, *shape, *tiles.SHAPE), dtype)
+    outputs: dict[str, jax.ShapeDtypeStruct | None]
     if job.summary:
         panels, pieces = dims.value_panels + dims.key_panels, job.pieces - 1
         shape = (sequences, dims.heads, pieces, dims.key_panels * tiles.SIZE, panels * tiles.SIZE)
@@ -92,13 +95,13 @@ def run(
         panels, pieces = dims.value_panels, job.pieces
         outputs = {
             "out": None if job.shares_rows else jax.ShapeDtypeStruct(values.shape, dtype),
-            "final": states.pop("final", None),
+            "final": states.final,
             "states": tile_array(dims.value_panels, dims.key_panels) if job.keep else None,
             "errors": tile_array(dims.value_panels) if job.keep and not job.reverse else None,
         }
     # Where sequences share rows, tokens outside all of them are never visited, and have to be zero.
     zeroed = jax.new_ref(jnp.zeros_like(values)) if job.shares_rows and not job.summary else None
-    ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages)  # noqa: E731
+    ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages)
     results = launch.launch(
         f"delta_rule_{'summary' if job.summary else 'scan'}{'_reverse' * job.reverse}",
         functools.partial(_kernel, job),
@@ -112,7 +115,9 @@ def run(
             "padded": tokens.padded,
             "spans": spans,
             **prepared._asdict(),
-            **dict.fromkeys(("pool", "initial", "starts")) | states,
+            "initial": states.initial,
+            "pool": states.pool,
+            "starts": starts,
             "out": zeroed,
         },
         outputs=outputs,
@@ -234,7 +239,7 @@ def _feed(block: _Block) -> None:
         def _() -> None:
             live = tiles.row_vector(refs.live.at[row, chunk])
             for _, _, ring in operands:
-                pl.loop(0, ring.shape[1])(lambda n, ring=ring: tiles.keep_rows(ring.at[slot, n], live))
+                tiles.keep_rows(ring.at[slot], live)
             plgpu.commit_smem()
 
         plgpu.barrier_arrive(refs.cleaned.at[slot])
@@ -365,7 +370,7 @@ class _Results:
         if refs.errors is not None:
             plgpu.copy_smem_to_gmem(staged.at[1], refs.errors.at[block.item(self.n), self._panel])
         token, panel = block.token(self.n), block.head * block.job.dims.value_panels + self._panel
-        whole = lambda: plgpu.copy_smem_to_gmem(staged.at[0], chunks.panel(refs.out, block.span.row, token, panel))  # noqa: E731
+        whole = lambda: plgpu.copy_smem_to_gmem(staged.at[0], chunks.panel(refs.out, block.span.row, token, panel))
         if not block.job.shares_rows:
             whole()
             return

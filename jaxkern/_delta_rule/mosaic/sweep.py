@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 
 from jaxkern._common import device
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import compose, scan
-from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, Tokens
+from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
 _MOST_RECURRENT_TOKENS = 8
+_SHORTEST_PIECE = 24  # In chunks. Shorter ones do not repay the two extra launches.
 
 
 def is_recurrent(config: DeltaRuleConfig, longest: int) -> bool:
@@ -24,10 +24,8 @@ def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -
     if config.pieces is not None:
         return min(config.pieces, longest)
     room = device.sm_count() // (sequences * dims.heads * dims.value_panels)
-    # Where decay is slow, a piece is scanned twice and each map takes some chunks' time to apply. So two pieces gain
-    # nothing, and the best number grows as the root of the length.
-    pieces = min(room, math.isqrt(longest // 2))
-    return pieces if pieces > 2 else 1
+    # Where decay is slow, applying a piece's map costs several chunks, so the best number is a root of the length.
+    return max(1, min(room, math.isqrt(longest // 4), longest // _SHORTEST_PIECE))
 
 
 def _holders(dims: Dims, scans: int, config: DeltaRuleConfig) -> int:
@@ -44,21 +42,25 @@ def sweep(
     prepared: Prepared,
     spans: jax.Array,
     values: jax.Array,
+    states: States,
     *,
     longest: int,
     config: DeltaRuleConfig,
     reverse: bool = False,
     keep: bool = False,
-    **states: Any,
 ) -> dict[str, jax.Array]:
-    """Scans every span, none of more than `longest` chunks. `states` and the results are those of `scan.run`."""
+    """Scans every span, none of more than `longest` chunks. The results are those of `scan.run`."""
     dims = tokens.dims
     pieces = _pieces(dims, len(spans), longest, config)
     holders = _holders(dims, len(spans) * dims.heads * pieces, config)
-    job = scan.Pass(dims, tokens.scale, pieces, holders, reverse, keep=keep, shares_rows="pool" in states)
+    job = scan.Pass(dims, tokens.scale, pieces, holders, reverse, keep=keep, shares_rows=states.pool is not None)
+    starts = None
     if pieces > 1:
+        crowded = len(spans) * dims.heads * (pieces - 1) * (dims.value_panels + dims.key_panels) > device.sm_count()
         pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
-        summary = dataclasses.replace(job, summary=True, keep=False, holders=2 if pairs else 1)
-        initial = states["pool"] if job.shares_rows else states.pop("initial")
-        states["starts"] = compose.compose(dims, spans, initial, **scan.run(summary, tokens, prepared, spans, values))
-    return scan.run(job, tokens, prepared, spans, values, **states)
+        summary = dataclasses.replace(
+            job, summary=True, keep=False, holders=2 if pairs and (crowded or holders == 2) else 1
+        )
+        maps = scan.run(summary, tokens, prepared, spans, values, States())
+        starts = compose.compose(dims, spans, states.initial if states.pool is None else states.pool, **maps)
+    return scan.run(job, tokens, prepared, spans, values, states, starts)
