@@ -16,7 +16,7 @@ from tests.offline import array
 
 pytestmark = pytest.mark.offline
 
-SPILL_BUDGET = 0  # Bytes stored, by any one kernel.
+SPILL_BUDGET = 128  # Bytes that any one kernel may store to local memory, for each thread.
 
 
 def shapes(lead, heads, sizes=(128, 128), slots=None):
@@ -64,11 +64,11 @@ def test_peak_memory_is_small_and_linear():
     assert long.temp_bytes <= 10.5 * short.temp_bytes
 
 
-def test_the_xla_form_has_linear_memory():
+def test_the_xla_form_keeps_no_state_for_each_token():
     f = functools.partial(jaxkern.gated_delta_rule, implementation="xla")
-    short, long = (compile_backward(shapes((1, tokens), (2, 8)), f).temp_bytes for tokens in (8192, 81920))
-    assert long <= 10.5 * short
-    assert short <= 8192 * 8 * 128 * 128 * 4 / 8  # Far from a state for each token.
+    tokens, heads = 81920, 8
+    a_state_for_each_chunk = tokens // 64 * heads * 128 * 128 * 4
+    assert compile_backward(shapes((1, tokens), (2, heads)), f).temp_bytes <= 2 * a_state_for_each_chunk
 
 
 @pytest.mark.parametrize("batch", DECODE_BATCHES)

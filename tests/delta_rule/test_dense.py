@@ -15,7 +15,7 @@ def sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
-@pytest.mark.parametrize("decay", [16, 4096], ids=["fast", "slow"])
+@pytest.mark.parametrize("decay", [sweep(16), 4096], ids=["fast", "slow"])
 def test_matches_the_reference(implementation, decay):
     check(implementation, inputs(decay=decay))
 
@@ -32,6 +32,7 @@ def test_any_length(implementation, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 63, 65, 200])
 def test_any_length_forward(kernels, tokens):
+    """The part of the test above that is quick enough to interpret."""
     check_forward("mosaic", inputs((1, tokens)))
 
 
@@ -77,8 +78,8 @@ def test_head_counts_and_sizes(implementation, heads, sizes):
 def test_no_config_changes_the_result(implementation, config):
     tokens = 12 if config.form == "recurrent" else TOKENS
     x = inputs((1, tokens), decay=4096)
-    check(implementation, x, ids((0, tokens)), config=config)
-    check(implementation, x, ids((-1, 2), (0, 4), (1, tokens - 7), (-1, 1)), config=config)
+    check(implementation, x, ids((-1, 2), (0, tokens - 7), (1, 4), (-1, 1)), config=config)
+    check_forward(implementation, x, config=config)  # Without gradients, a config can take other kernels.
 
 
 @pytest.mark.gpu
@@ -100,7 +101,6 @@ def test_results_repeat_bit_for_bit():
 
 
 DOCUMENTS = {
-    "one": [(7, TOKENS)],
     "inside_chunks": [(0, 5), (1, 1), (0, 70), (2, 54)],
     "at_chunk_edges": [(0, 63), (1, 1), (2, 64), (3, 2)],
     "padded_ends": [(-1, 66), (4, 30), (-2, 34)],

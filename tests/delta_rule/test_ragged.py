@@ -14,7 +14,7 @@ from tests.helpers import assert_close, assert_same_bits, limit, upcast
 
 SLOTS = 8
 LARGEST = 2**31 - 1
-ragged = jax.jit(jaxkern.ragged_gated_delta_rule, static_argnames=(*STATIC, "max_seqlen"))
+_ragged = jax.jit(jaxkern.ragged_gated_delta_rule, static_argnames=(*STATIC, "max_seqlen"))
 
 # Tokens, the lengths of four sequences of which the second is empty, and options.
 BATCHES = {
@@ -31,21 +31,27 @@ def offsets(lengths):
 
 def make(batch, dtype="bfloat16", seed=0):
     tokens, lengths, options = BATCHES[batch]
-    x = inputs((tokens,), (1, 2), dtype=dtype, slots=SLOTS, unit="normalize_qk" not in options, seed=seed)
+    heads = (1, 1) if batch == "prefill" else (1, 2)  # A chunk is slow to interpret.
+    x = inputs((tokens,), heads, dtype=dtype, slots=SLOTS, unit="normalize_qk" not in options, seed=seed)
     return x, offsets(lengths), options
 
 
-def check(
-    implementation, x, cu_seqlens, slots, read_slots=None, save_slots=None, *, max_seqlen=None, config=None, **options
-):
-    """Compares slot by slot, and requires the bits of what nobody writes, and exact zeros."""
-    indices = {"read_slots": slots if read_slots is None else read_slots, "save_slots": save_slots}
-    indices = {name: None if value is None else np.array(value, np.int32) for name, value in indices.items()}
-    args = np.array(cu_seqlens, np.int32), np.array(slots, np.int32)
-    out, pool = jax.device_get(
-        ragged(*x, *args, **indices, **options, max_seqlen=max_seqlen, implementation=implementation, config=config)
-    )
-    want_out, want_pool = jax.device_get(reference.ragged_gated_delta_rule(*upcast(x), *args, **indices, **options))
+def run(implementation, x, cu_seqlens, slots, read_slots=None, save_slots=None, **options):
+    int32 = lambda indices: None if indices is None else np.array(indices, np.int32)
+    options |= {"read_slots": int32(read_slots), "save_slots": int32(save_slots), "implementation": implementation}
+    if read_slots is None:  # The same program with and without.
+        options["read_slots"] = int32(slots)
+    return jax.device_get(_ragged(*x, int32(cu_seqlens), int32(slots), **options))
+
+
+def exact(*args, max_seqlen=None, config=None, **options):
+    return reference.ragged_gated_delta_rule(*args, **options)
+
+
+def check(implementation, x, cu_seqlens, slots, read_slots=None, **options):
+    """Compares token by token and slot by slot. What nobody writes has to keep its bits, and zeros to be exact."""
+    out, pool = run(implementation, x, cu_seqlens, slots, read_slots, **options)
+    want_out, want_pool = jax.device_get(exact(*upcast(x), cu_seqlens, slots, read_slots=read_slots, **options))
     assert out.dtype == x.v.dtype
     assert_close(list(out), list(want_out), limit(out.dtype))
     for got, want, before in zip(pool, want_pool, x.state, strict=True):
@@ -92,24 +98,21 @@ def test_nan_in_one_sequence_stays_there(implementation, batch):
     want_out, want_pool = check(implementation, x, cu_seqlens, [0, 1, 2, 3], **options)
     for array in x[:5]:
         array[cu_seqlens[2] : cu_seqlens[3]] = np.nan
-    slots = np.arange(4, dtype=np.int32)
-    out, pool = ragged(*x, cu_seqlens, slots, **options, implementation=implementation)
+    out, pool = run(implementation, x, cu_seqlens, [0, 1, 2, 3], **options)
     others = np.r_[: cu_seqlens[2], cu_seqlens[3] : len(out)]
-    assert_same_bits((out[others], pool[np.array([0, 3])]), (want_out[others], want_pool[[0, 3]]))
+    assert_same_bits((out[others], pool[[0, 3]]), (want_out[others], want_pool[[0, 3]]))
 
 
 @batches
-@pytest.mark.parametrize("wild", [-LARGEST - 1, LARGEST, "too_long"])
-def test_bad_offsets_harm_only_their_own_sequences(implementation, batch, wild):
+@pytest.mark.parametrize(
+    "rest",
+    [[LARGEST, 2, LARGEST], *(pytest.param(x, marks=pytest.mark.sweep) for x in ([2, 2, -LARGEST - 1], [80, 80, 80]))],
+    ids=["overlapping", "decreasing", "too_long"],
+)
+def test_bad_offsets_harm_only_their_own_sequences(implementation, batch, rest):
     x, _, options = make(batch)
-    tokens, slots = len(x.q), np.arange(4, dtype=np.int32)
-    want_out, want_pool = reference.ragged_gated_delta_rule(
-        *upcast(x), [0, 1], [0], **{name: options[name] for name in options.keys() - {"max_seqlen"}}
-    )
-    cu_seqlens = {-LARGEST - 1: [0, 1, 2, 2, wild], LARGEST: [0, 1, wild, 2, wild], "too_long": [0, 1, *[tokens] * 3]}[
-        wild
-    ]
-    out, pool = ragged(*x, np.array(cu_seqlens, np.int32), slots, **options, implementation=implementation)
+    want_out, want_pool = exact(*upcast(x), [0, 1], [0], **options)
+    out, pool = run(implementation, x, [0, 1, *rest], [0, 1, 2, 3], **options)
     assert_close((out[0], pool[0]), (want_out[0], want_pool[0]), limit(out.dtype))
     assert_same_bits(pool[4:], x.state[4:])
 
@@ -156,25 +159,27 @@ def test_long_and_short_sequences_together(heads, sizes, dtype, config):
 @batches
 def test_float32_values_and_gradients(batch):
     x, cu_seqlens, options = make(batch, "float32")
+    other, _, _ = make(batch, "float32", seed=1)
     x.state[4:] = x.q[-1] = x.g[-1] = np.nan
     indices = {"cu_seqlens": cu_seqlens, "slots": np.array([3, 2, 1, 0]), "read_slots": np.array([3, 2, -1, 2])}
     if batch == "drafts":
         indices["save_slots"] = np.array([-1, 4, *[-1] * 10])
-    plain = {name: options[name] for name in options.keys() - {"max_seqlen"}}
 
-    def run(f):
+    def with_gradients(f):
         results, pull_back = jax.vjp(lambda x: f(*x, **indices), x)
-        return (results[0], results[1][:4]), pull_back(inputs((len(x.q),), (1, 2), dtype="float32", slots=SLOTS)[2::3])
+        return (results[0], results[1][:4]), pull_back((other.v, other.state))
 
-    got = jax.jit(lambda: run(functools.partial(jaxkern.ragged_gated_delta_rule, **options, implementation="xla")))()
-    want = run(functools.partial(reference.ragged_gated_delta_rule, **plain))
+    got = jax.jit(
+        lambda: with_gradients(functools.partial(jaxkern.ragged_gated_delta_rule, **options, implementation="xla"))
+    )()
+    want = with_gradients(functools.partial(exact, **options))
     assert_close(got[0], want[0], limit("float32"))
     assert_close(got[1], want[1], limit("float32", gradient=True))
 
 
 def test_the_kernels_refuse_gradients(kernels):
     x, cu_seqlens, options = make("decode")
-    call = lambda v: ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options, implementation="mosaic")[1].sum()
+    call = lambda v: _ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options, implementation="mosaic")[1].sum()
     with pytest.raises(TypeError, match="pass implementation='xla'"):
         jax.eval_shape(jax.grad(call), x.v)
 
