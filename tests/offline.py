@@ -174,7 +174,9 @@ def compile(f, *args, card="h100", **jit_options):
 
     def abstract(x):
         placed = isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None
-        return x if placed else array(*x.shape, dtype=x.dtype, sharding=jax.sharding.SingleDeviceSharding(device))
+        return (
+            x if placed else array(*x.shape, dtype=x.dtype, sharding=jax.sharding.make_single_device_sharding(device))
+        )
 
     # Dispatch and Mosaic read the default device. A new function each time gets past jit's caches.
     with jax.default_device(device), _optimizing(), _ptxas_output() as text:

@@ -13,7 +13,7 @@ The wrappers, from the outside in:
    the sum that a shared input's gradient needs under `shard_map`.
 2. `custom_vjp`, with `checkpoint_name` on outputs and residuals.
 3. `custom_vmap` on each launcher. The rule only notes the new axis, since a sharded one cannot be reshaped.
-4. `shard_map`, on an explicit mesh.
+4. `shard_map`, on an explicit mesh. Inside the caller's own `shard_map`, hide the varying axes from the kernel.
 5. Fold mapped and batch axes into one, so that there is one launch and shared arguments are not copied. Where a shared
    argument is itself mapped, or has a gradient, `jax.vmap` adds an axis to the kernel's grid instead.
 """
@@ -29,10 +29,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jaxkern._common.layout import Args, Layout, Level, batch_rank, is_batched, per_device, place
 
 Form = Callable[..., tuple]
+
+# The identity, which drops an array's varying axes from its type. Pallas refuses them on refs and loses them in loops,
+# and `lax.pcast` can only add them. It sits inside the rules for `vmap` and `grad`, so it needs none of its own.
+_unvary = Primitive("jaxkern_unvary")
+_unvary.def_impl(lambda x: x)
+_unvary.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_unvary, lambda _, x: [x])
 
 
 def _varying(tree: Any) -> frozenset[str]:
@@ -118,8 +127,8 @@ def _launch(f: Form, layout: Layout, levels: tuple[Level, ...], *args: Any) -> t
 
     @custom_vmap
     def call(*args: Any) -> tuple:
-        results = per_device(functools.partial(_flat, f, layout, levels), layout, args, levels)
-        return vary_like(results, args)  # A kernel's outputs come back without their varying axes.
+        plain = jax.tree.map(lambda x: _unvary.bind(x) if _varying(x) else x, args)
+        return vary_like(per_device(functools.partial(_flat, f, layout, levels), layout, plain, levels), args)
 
     @call.def_vmap
     def _(size: int, mapped: Args, *args: Any) -> tuple:

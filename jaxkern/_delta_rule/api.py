@@ -57,15 +57,15 @@ def gated_delta_rule(
     """
     shapes = checks.Shapes()
     q, k, v, g, beta = _tokens(shapes, "*B T", q, k, v, g, beta)
-    state = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
+    first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
         segment_ids = _documents(shapes.integers("segment_ids", segment_ids, "*B T"))
     options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
-        return jnp.zeros_like(v), empty if state is None else jnp.asarray(state)
-    out, state = forms.gated_delta_rule(options, *_one_key_head_a_device(q, k, v), v, g, beta, state, segment_ids)
-    return _times(out, factor), state
+        return jnp.zeros_like(v), empty if first is None else first
+    out, last = forms.gated_delta_rule(options, *_one_key_head_a_device(q, k, v), v, g, beta, first, segment_ids)
+    return _times(out, factor), last
 
 
 def ragged_gated_delta_rule(
@@ -110,7 +110,7 @@ def ragged_gated_delta_rule(
     """
     shapes = checks.Shapes()
     q, k, v, g, beta = _tokens(shapes, "N", q, k, v, g, beta)
-    pool = shapes.floats("pool", pool, "slots Hv K V", (g.dtype.name,))
+    states = shapes.floats("pool", pool, "slots Hv K V", (g.dtype.name,))
     slots = shapes.indices("slots", slots, "S")
     cu_seqlens = shapes.indices("cu_seqlens", cu_seqlens, "S+1")
     if shapes["S+1"] != shapes["S"] + 1:
@@ -122,12 +122,12 @@ def ragged_gated_delta_rule(
         max_seqlen = checks.integer("max_seqlen", max_seqlen)
     options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
-        return jnp.zeros_like(v), jnp.asarray(pool)
+        return jnp.zeros_like(v), states
     q, k = _one_key_head_a_device(q, k, v)
-    out, pool = forms.ragged_gated_delta_rule(
-        options, max_seqlen, q, k, v, g, beta, pool, cu_seqlens, read_slots, slots, save_slots
+    out, states = forms.ragged_gated_delta_rule(
+        options, max_seqlen, q, k, v, g, beta, states, cu_seqlens, read_slots, slots, save_slots
     )
-    return _times(out, factor), pool
+    return _times(out, factor), states
 
 
 def _tokens(

@@ -127,6 +127,15 @@ def test_saving_the_residuals_spares_the_second_forward(saved, launches):
 
 
 @pytest.mark.offline
+def test_vmap_of_a_kernel_over_a_sharded_axis():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=offline.devices(count=4))
+    array = lambda *shape, spec: offline.array(*shape, toy.D, dtype="float32", sharding=NamedSharding(mesh, spec))
+    x, w = array(4, 2, spec=P("data", "model")), array(2, spec=P("model"))
+    program = offline.compile(jax.vmap(gradients(toy.real), (0, None, 0)), x, w, x)
+    assert program.launches == 1 and not program.collectives
+
+
+@pytest.mark.offline
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "shard_map"])
 def test_sharded_kernels_gather_nothing(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=offline.devices(count=4))

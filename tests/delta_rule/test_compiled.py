@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -117,14 +118,33 @@ def test_vmap_adds_no_launch_and_saved_residuals_no_second_forward():
     assert compile_backward(shapes((8, 4096), (16, 16)), f).launches == training(8, 4096, 16, 16).launches
 
 
-def test_an_explicit_mesh_needs_no_collective():
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=offline.devices(count=4))
+meshes = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "shard_map"])
+
+
+def sharded(kind, f, x, specs):
+    """`f` and `x` on four GPUs."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=offline.devices(count=4))
+    x = Inputs(*(a.update(sharding=NamedSharding(mesh, spec)) for a, spec in zip(x, specs, strict=True)))
+    if kind == AxisType.Auto:
+        f = jax.shard_map(f, mesh=mesh, in_specs=tuple(specs), out_specs=(specs[2], specs[5]))
+    return f, x
+
+
+@meshes
+def test_sharded_training_needs_no_collective(kind):
     specs = [P("data", None, "model")] * 5 + [P("data", "model")]
-    x = Inputs(
-        *(
-            a.update(sharding=NamedSharding(mesh, spec))
-            for a, spec in zip(shapes((2, 4096), (32, 64)), specs, strict=True)
-        )
-    )
-    program = compile_backward(x)
+    f, x = sharded(kind, jaxkern.gated_delta_rule, shapes((2, 4096), (32, 64)), specs)
+    program = compile_backward(x, f)
     assert program.launches and not program.collectives
+
+
+@meshes
+@pytest.mark.parametrize("length", [1, 32], ids=["decode", "prefill"])
+def test_a_pool_sharded_by_head_is_updated_in_place(kind, length):
+    def call(*args):
+        return jaxkern.ragged_gated_delta_rule(*args, length * np.arange(9), np.arange(8), max_seqlen=length)
+
+    f, x = sharded(kind, call, shapes((8 * length,), (16, 32), slots=64), [P(None, "model")] * 6)
+    program = offline.compile(f, *x, donate_argnums=5)
+    assert program.launches and not program.collectives
+    program.assert_in_place(array(64, 16, 128, 128, dtype="float32"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.delta_rule.cases import TOKENS, check, inputs, with_gradients
-from tests.helpers import assert_close, assert_same_bits, limit, upcast
+from tests.helpers import assert_close, assert_same_bits, error_ratio, limit, upcast
 
 
 @pytest.fixture(params=["float32", "bfloat16", pytest.param("mosaic", marks=pytest.mark.kernel)])
@@ -35,6 +35,7 @@ def test_equal_keys_that_overshoot(form, beta, bfloat16_products):
     x = equal_keys(dtype, beta)
     results, gradients = with_gradients(x, implementation=implementation)
     want, _ = with_gradients(x, implementation="reference")
+    print(f"errors of out and state: {list(map(error_ratio, results, want))}")  # For the manual; `-rP` shows it.
     assert_close(results, want, bfloat16_products if dtype == "bfloat16" else limit(dtype))
     assert all(np.isfinite(gradient).all() for gradient in upcast(gradients))
 

@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkern
-from jaxkern._common import device, transforms
+from jaxkern._common import device
 from jaxkern._delta_rule import forms, xla
 from reference import delta_rule as reference
 from tests.delta_rule.cases import Inputs, ids, inputs
@@ -33,7 +33,7 @@ def _forward(q, k, v, g, beta, state, segment_ids, *, config, keep, **options):
 
 
 def _backward(q, k, v, g, beta, state, segment_ids, residuals, dout, dstate, *, config, **options):
-    state = transforms.vary_like(jnp.zeros(dstate.shape), q) if state is None else state
+    state = jnp.zeros(dstate.shape) if state is None else state
     call = functools.partial(xla.dense, segment_ids=segment_ids, **options)
     return jax.vjp(call, q, k, v, residuals[0].swapaxes(1, 2), beta, state)[1]((dout, dstate))
 
