@@ -68,6 +68,13 @@ def test_wipes_among_slow_decay(form, where, g):
     check(implementation, x)
 
 
+def test_a_log_decay_a_little_above_zero_is_not_clipped(form):
+    implementation, dtype = form
+    x = inputs(dtype=dtype)
+    x.g[:] = 0.01
+    check(implementation, x)
+
+
 def test_beta_at_its_bounds(form):
     implementation, dtype = form
     x = inputs(dtype=dtype, decay=256)

@@ -157,7 +157,7 @@ def decay_matrix(gates: Ref) -> jax.Array:
     """D on and below the diagonal. Above it the values mean nothing, but are finite."""
     gamma = gates.at[Gate.GAMMA]
     difference = tiles.by_row(tiles.row_vector(gamma)) - tiles.by_column(tiles.column_vector(gamma))
-    return jnp.exp2(jnp.minimum(difference, 0))
+    return jnp.exp2(jnp.minimum(difference, 127))
 
 
 def down(gates: Ref, gate: Gate) -> jax.Array:

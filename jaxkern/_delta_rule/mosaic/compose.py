@@ -25,6 +25,7 @@ _PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))  # The products above 
 _WINDOW = windows.TransposedTile()
 
 
+@functools.partial(jax.jit, static_argnums=0)  # So that both directions share one compilation.
 def compose(dims: chunks.Dims, spans: jax.Array, initial: Any, maps: jax.Array, forgets: jax.Array) -> jax.Array:
     """`[sequences, heads, pieces, K, V]`, from a summary pass's results and the initial states, which may be None."""
     sequences, heads, summarised, keys, _ = maps.shape

@@ -6,6 +6,7 @@ shared memory for several blocks to share an SM and hide each other's waits.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +51,8 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.
             "work": tiles.shared(dtype=jnp.float16),
             "solve_tile": tiles.shared(dtype=dtype),
             "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
+            "raw_ring": plgpu.SMEM((2, 2, CHUNK), jnp.float32),
+            "raw_loaded": plgpu.Barrier(num_barriers=2),
             "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + tokens.normalize)),
         },
     )
@@ -61,6 +64,15 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
     for source, target in ((refs.k, refs.k_tiles), (refs.q, refs.q_tiles)):
         if source is not None:
             chunks.fetch_panels(source, row, token, key_head * dims.key_panels, target, refs.loaded)
+
+    def item_of(member: Any) -> jax.Array:
+        return dims.item(row, key_head * dims.group + member, chunk)
+
+    def fetch_raw(member: Any) -> None:
+        slot = member & 1
+        plgpu.copy_gmem_to_smem(refs.raw.at[item_of(member)], refs.raw_ring.at[slot], refs.raw_loaded.at[slot])
+
+    fetch_raw(0)
     live = None if refs.live is None else refs.live.at[row, chunk]
     plgpu.barrier_wait(refs.loaded)
 
@@ -77,8 +89,9 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
 
     @pl.loop(0, dims.group)
     def _(member: jax.Array) -> None:
-        item = dims.item(row, key_head * dims.group + member, chunk)
-        raw = refs.raw.at[item]
+        item, raw = item_of(member), refs.raw_ring.at[member & 1]
+        pl.when(member + 1 < dims.group)(lambda: fetch_raw(member + 1))
+        plgpu.barrier_wait(refs.raw_loaded.at[member & 1])
         log_decay, beta = tiles.row_vector(raw.at[0]), tiles.row_vector(raw.at[1])
         gamma = masks.lower(tiles.by_column(tiles.column_vector(raw.at[0]))).sum(1)
         # A token multiplies the state by exp(g)·(I − β k kᵀ), and log2(x) ≤ (x − 1)·log2(e).

@@ -2,8 +2,8 @@
 
 With a few tokens the cost is reading and writing the state, so each block takes a window of one head's state into
 registers, runs the sequence's tokens over it in float32, and writes it back. A warp holds all the rows of its columns:
-Sᵀk and Sᵀq need only shuffles, and the kernel has no shared memory and no barriers. A window is at most 32 KB, which
-lets several blocks on each SM keep enough loads in flight.
+Sᵀk and Sᵀq need only shuffles, and the kernel has no shared memory and no barriers. A window is at most 64 KB, so
+that one block on an SM can load while another computes.
 """
 
 import functools
@@ -16,13 +16,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common import device
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._hopper import launch, tiles, windows
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.ptx import Ref
 
-_WINDOW_ELEMENTS = 8192
+_WINDOW_ELEMENTS = 128 * 128
 
 
 def recurrent(
@@ -48,6 +49,8 @@ def recurrent(
     keys, channels = dims.key_panels * tiles.SIZE, dims.value_panels * tiles.SIZE
     widest = min(math.gcd(channels, 128), _WINDOW_ELEMENTS // keys)
     parts = config.v_splits or channels // widest
+    if config.v_splits is None and len(spans) * dims.heads * parts < 2 * device.sm_count():
+        parts = channels // 32  # A small batch fills the GPU only with narrow windows.
     window = windows.Columns((keys, math.gcd(widest, channels // parts)))
     q, k, v = (chunks.to_panels(*x) for x in ((q, dims.key_panels), (k, dims.key_panels), (v, dims.value_panels)))
     # Tokens outside every span of a pool's batch are never visited, and have to be zero.

@@ -58,7 +58,16 @@ class Pass:
     def staging_tiles(self) -> int:
         """For each holder."""
         for_state = self.dims.key_panels if self.keep or self.state_in_shared else 0
-        return max(for_state, 0 if self.summary else 1 + (self.keep and not self.reverse))
+        return for_state + self.token_tiles if self.separate_staging else max(for_state, self.token_tiles)
+
+    @property
+    def token_tiles(self) -> int:
+        return 0 if self.summary else 1 + (self.keep and not self.reverse)
+
+    @property
+    def separate_staging(self) -> bool:
+        """Whether there is room for states and tokens to leave through tiles of their own."""
+        return self.keep and self.holders == 1 and not self.state_in_shared
 
     @property
     def stage_tiles(self) -> int:
@@ -346,27 +355,31 @@ class _Results:
     def _panel(self) -> jax.Array:
         return self.block.first_panel + self.holder
 
-    def _stage(self, values: Sequence[Any], *, transposed: bool) -> Ref:
-        staged = self.block.refs.staging.at[self.holder, : len(values)]
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    def _stage(self, values: Sequence[Any], *, tokens: bool) -> Ref:
+        """Writes a state, or tokens transposed, once the copies that read those tiles have left."""
+        job, first, others = self.block.job, 0, 0
+        if job.separate_staging:  # The other kind's copies are the latest, and may go on.
+            first, others = (job.dims.key_panels, 1) if tokens else (0, job.token_tiles)
+        staged = self.block.refs.staging.at[self.holder, pl.ds(first, len(values))]
+        plgpu.wait_smem_to_gmem(others, wait_read_only=True)
         for n, value in enumerate(values):
-            tiles.store(staged.at[n], value, transposed=transposed)
+            tiles.store(staged.at[n], value, transposed=tokens)
         plgpu.commit_smem()
         return staged
 
     def state_operands(self, state: steps.State) -> Sequence[jax.Array | Shared]:
         narrow = [tile.astype(self.block.refs.k.dtype) for tile in state]
-        return _panels(self._stage(narrow, transposed=False)) if self.block.job.state_in_shared else narrow
+        return _panels(self._stage(narrow, tokens=False)) if self.block.job.state_in_shared else narrow
 
     def save_state(self, operands: Sequence[jax.Array | Shared]) -> None:
         job, refs = self.block.job, self.block.refs
         if job.keep:
-            staged = refs.staging.at[self.holder] if job.state_in_shared else self._stage(operands, transposed=False)
+            staged = refs.staging.at[self.holder] if job.state_in_shared else self._stage(operands, tokens=False)
             plgpu.copy_smem_to_gmem(staged, refs.states.at[self.block.item(self.n), self._panel])
 
     def save_tokens(self, out: jax.Array, errors: jax.Array | None = None) -> None:
         block, refs = self.block, self.block.refs
-        staged = self._stage([out] if refs.errors is None else [out, errors], transposed=True)
+        staged = self._stage([out] if refs.errors is None else [out, errors], tokens=True)
         if refs.errors is not None:
             plgpu.copy_smem_to_gmem(staged.at[1], refs.errors.at[block.item(self.n), self._panel])
         token, panel = block.token(self.n), block.head * block.job.dims.value_panels + self._panel
