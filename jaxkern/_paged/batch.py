@@ -1,0 +1,120 @@
+"""One description of a call, whether it came padded or ragged: every implementation starts from it."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._paged.cache import PagedKVCache
+
+# Positions and windows are clipped to this, so that their sums and differences fit in int32.
+FAR = 2**29
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What is known at trace time."""
+
+    causal: bool
+    window: int | None
+    scale: float
+    soft_cap: float | None
+    max_q_len: int
+    ragged: bool  # If not, every sequence has `max_q_len` queries and every token belongs to one.
+
+    def visible(self, position: jax.Array, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The query at `position` sees the keys from the first result up to, but without, the second."""
+        low = position * 0 if self.window is None else jnp.maximum(position - (self.window - 1), 0)
+        return low, jnp.minimum(position + 1, kv_len) if self.causal else position * 0 + kv_len
+
+    def tile_bound(self, sequences: int, tokens: int, rows_per_token: int, tile_rows: int) -> int:
+        """The most tiles that a batch can need, if each sequence starts a new one."""
+        each = -(-self.max_q_len * rows_per_token // tile_rows)
+        return min(sequences * each, (tokens * rows_per_token + sequences * (tile_rows - 1)) // tile_rows)
+
+
+class Sequences(NamedTuple):
+    """`[S]` each. The queries of different sequences never overlap, and all lie inside `q`."""
+
+    q_start: jax.Array
+    q_len: jax.Array
+    q_offset: jax.Array
+    kv_len: jax.Array
+
+    def keys_seen(self, options: Options) -> tuple[jax.Array, jax.Array]:
+        """The range of keys that any of a sequence's queries sees. Whatever lies outside it is padding."""
+        low = options.visible(self.q_offset, self.kv_len)[0]
+        high = options.visible(self.q_offset + self.q_len - 1, self.kv_len)[1]
+        return low, jnp.where(self.q_len > 0, jnp.maximum(low, high), low)
+
+
+class Batch(NamedTuple):
+    q: jax.Array  # [tokens, Hq, D]
+    k_pages: jax.Array
+    v_pages: jax.Array
+    sinks: jax.Array | None  # [S, Hq]
+    table: jax.Array  # [S, pages]
+    sequences: Sequences
+
+    @staticmethod
+    def of(
+        options: Options,
+        q: jax.Array,
+        cache: PagedKVCache,
+        sinks: jax.Array | None,
+        table: jax.Array,
+        kv_lens: jax.Array,
+        cu_q_lens: jax.Array | None,
+        q_offsets: jax.Array | None,
+    ) -> "Batch":
+        """Lays B rows of sequences end to end: `q [B, N, Hq, D]`, `sinks [B, Hq]`, `table [B, S, pages]` and so on."""
+        tokens, (_, per_row, pages) = q.shape[1], table.shape
+        q_start, q_len = tokens * lax.broadcasted_iota(jnp.int32, kv_lens.shape, 0), jnp.full_like(kv_lens, tokens)
+        if cu_q_lens is not None:
+            bounds = lax.cummax(jnp.clip(cu_q_lens, 0, tokens), axis=1)
+            q_start, q_len = q_start + bounds[:, :-1], jnp.minimum(jnp.diff(bounds), options.max_q_len)
+        kv_len = jnp.clip(kv_lens, 0, pages * cache.page_size)
+        q_offset = kv_len - q_len if q_offsets is None else jnp.clip(q_offsets, -FAR, FAR)
+        sequences = Sequences(*(x.reshape(-1) for x in (q_start, q_len, q_offset, kv_len)))
+        sinks = None if sinks is None else jnp.repeat(sinks, per_row, axis=0)
+        return Batch(
+            q.reshape(-1, *q.shape[2:]), cache.k_pages, cache.v_pages, sinks, table.reshape(-1, pages), sequences
+        )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k_pages.shape[2]
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.q.shape[1] // self.kv_heads
+
+    @property
+    def capacity(self) -> int:
+        """The most keys that a sequence can have."""
+        return self.table.shape[1] * self.k_pages.shape[1]
+
+
+def owners(counts: jax.Array, items: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Deals out `items` in order, `counts[i]` to owner `i`: each one's owner, its rank there, and if it has one."""
+    item, index = jnp.arange(items, dtype=jnp.int32), jnp.arange(counts.size, dtype=jnp.int32)
+    # Launches are what this costs. A few owners unroll into the caller's kernel, and comparing all pairs takes two.
+    if counts.size <= 4:
+        ends = jnp.stack(list(itertools.accumulate(counts)))
+        owner = sum(((end <= item).astype(jnp.int32) for end in ends[:-1]), jnp.zeros_like(item))
+    elif counts.size * max(items, counts.size) <= 2**22:
+        ends = jnp.sum(jnp.where(index <= index[:, None], counts, 0), axis=1, dtype=jnp.int32)
+        owner = jnp.sum((ends <= item[:, None]) & (index < counts.size - 1), axis=1, dtype=jnp.int32)
+    else:
+        ends = jnp.cumsum(counts, dtype=jnp.int32)
+        owner = jnp.searchsorted(ends[:-1], item, side="right", method="scan_unrolled").astype(jnp.int32)
+    return owner, item - pick(jnp.pad(ends, (1, 0)), owner), item < ends[-1]
+
+
+def pick(x: jax.Array, index: jax.Array) -> jax.Array:
+    """`x[index]` for an index known to be in range. XLA would give the usual corrections a kernel of their own."""
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

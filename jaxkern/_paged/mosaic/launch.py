@@ -1,0 +1,120 @@
+"""Picks tile sizes, and runs the kernels of one call."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._paged.batch import Batch, Options
+from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.mosaic import plan
+from jaxkern._paged.mosaic.combine import combine
+from jaxkern._paged.mosaic.forward import forward
+from jaxkern._paged.mosaic.page_gradient import page_gradient
+from jaxkern._paged.mosaic.query_gradient import Queries, query_gradient
+from jaxkern._paged.mosaic.tiles import Paging, Schedule
+
+# By head size. The rings take whatever shared memory the queries leave.
+PREFILL = {
+    64: Schedule(2, 128, 4, 4, 64, 64),
+    128: Schedule(2, 128, 3, 3, 128, 128),
+    256: Schedule(2, 64, 3, 2, 256, 256),
+    512: Schedule(2, 64, 4, 1, 128, 256, overlap=False),
+}
+DECODE = {
+    64: Schedule(1, 128, 4, 4, 64, 64),
+    128: Schedule(1, 128, 3, 3, 128, 128),
+    256: Schedule(1, 64, 3, 3, 256, 256),
+    512: Schedule(1, 64, 3, 2, 256, 256, overlap=False),
+}
+QUERY_GRADIENT = {
+    64: Schedule(2, 128, 4, 4, 64, 64),
+    128: Schedule(2, 128, 3, 2, 128, 128),
+    256: Schedule(2, 64, 2, 1, 256, 256),
+}
+BACKWARD_HEAD_SIZES = tuple(QUERY_GRADIENT)
+
+
+class Tuning(NamedTuple):
+    """A `PagedAttentionConfig` with nothing left open."""
+
+    tile_keys: int
+    blocks: int
+    min_split_keys: int
+
+    def limit(self, schedule: Schedule) -> Schedule:
+        return dataclasses.replace(schedule, keys=min(schedule.keys, self.tile_keys))
+
+
+def obstacle(q: jax.Array, cache: PagedKVCache) -> str | None:
+    """Why the kernels cannot take this 16-bit `q` and this cache, if they cannot."""
+    if cache.head_dim not in PREFILL:
+        return f"the head size is {cache.head_dim}, and the kernels take {', '.join(map(str, PREFILL))}"
+    if cache.page_size % 8:
+        return f"the page size is {cache.page_size}, and the kernels take multiples of 8"
+    if not q.dtype == cache.k_pages.dtype == cache.v_pages.dtype:
+        return f"q is {q.dtype} and the cache is {cache.k_format}/{cache.v_format}, and the kernels need them to agree"
+    return None
+
+
+def _blank(options: Options, shape: tuple[int, ...], fill: float, dtype: Any) -> Any:
+    """A reference for the kernels to write. Only a ragged batch can have rows that they leave alone."""
+    return jax.new_ref(jnp.full(shape, fill, dtype) if options.ragged else lax.empty(shape, dtype))
+
+
+def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
+    """`(out, lse)`. Sequences whose rows fit one warpgroup go to the decode kernel, and the rest to prefill."""
+    (tokens, q_heads, dim), q_len = batch.q.shape, batch.sequences.q_len
+    results = (
+        _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype),
+        _blank(options, (tokens * q_heads,), -jnp.inf, jnp.float32),
+    )
+
+    def run(name: str, schedule: Schedule, chosen: jax.Array, longest: int) -> None:
+        schedule = tuning.limit(schedule)
+        paging = Paging.of(batch, schedule.keys)
+        spread = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
+        # Splitting costs a launch, so it is left out where it cannot happen. A ragged batch may be mostly padding.
+        fewest_tiles = 1 if options.ragged else pl.cdiv(longest * batch.group, schedule.rows)
+        if spread < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
+            spread = 0
+        tiles = dataclasses.replace(options, max_q_len=longest).tile_bound(
+            len(q_len), tokens, batch.group, schedule.rows
+        )
+        min_steps = pl.cdiv(tuning.min_split_keys, schedule.keys)
+        tiling = plan.Tiling(schedule.rows, schedule.keys, paging.chunk, tiles, spread, min_steps)
+        if longest * batch.group <= schedule.rows:
+            tiling = tiling.in_waves(batch.capacity)
+        items = plan.plan(batch.sequences._replace(q_len=jnp.where(chosen, q_len, 0)), options, batch.group, tiling)
+        parts = forward(f"paged_attention_{name}", items, batch, options, schedule, results, parts=tiling.spread)
+        if spread:
+            combine(items, batch, parts, results, schedule.rows, used_rows=min(schedule.rows, longest * batch.group))
+
+    short = max(WARPGROUP_ROWS // batch.group, 1)
+    if options.ragged or options.max_q_len <= short:
+        run("decode", DECODE[dim], q_len <= short, min(short, options.max_q_len))
+    if options.max_q_len > short:
+        run("prefill", PREFILL[dim], q_len > short, options.max_q_len)
+    return jax.freeze(results[0]), jax.freeze(results[1])
+
+
+def gradients(
+    batch: Batch, options: Options, tuning: Tuning, d_out: jax.Array, lse: jax.Array, delta: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradients of q, and in float32 those of the K and V pages."""
+    tokens, q_heads, dim = batch.q.shape
+    schedule = tuning.limit(QUERY_GRADIENT[dim])
+    tiles = options.tile_bound(len(batch.table), tokens, batch.group, schedule.rows)
+    tiling = plan.Tiling(schedule.rows, schedule.keys, Paging.of(batch, schedule.keys).chunk, tiles)
+    items = plan.plan(batch.sequences, options, batch.group, tiling)
+    padded_rows = plan.cdiv(batch.sequences.q_len * batch.group, schedule.rows) * schedule.rows
+    first_packed = jnp.cumsum(padded_rows, dtype=jnp.int32) - padded_rows
+
+    dq_ref = _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype)
+    queries = Queries(batch.q.reshape(-1, dim), d_out.reshape(-1, dim), lse.reshape(-1), delta.reshape(-1))
+    packed = query_gradient(items, batch, options, schedule, queries, first_packed, dq_ref)
+    return jax.freeze(dq_ref), *page_gradient(batch, options, packed, first_packed)

@@ -1,0 +1,115 @@
+"""Cuts a batch into one item of work for each block of a kernel's grid, by the sequences' real lengths.
+
+The queries that read one KV head are packed as rows: with G query heads a KV head, row `r` of a sequence is
+token `r // G`, head `r % G`. An item is a tile of those rows and a run of key tiles. When there are too few
+tiles of rows to fill the GPU, each is split into several runs, in proportion to its share of the keys.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._hopper.rows import ROW
+from jaxkern._paged.batch import Batch, Options, Sequences, owners, pick
+
+# Each further wave of runs must bring every block this many keys, to pay for starting it.
+MAX_WAVES, WAVE_KEYS = 4, 2048
+
+
+def div(x: jax.Array, n: int | jax.Array) -> jax.Array:
+    """`x // n` for `x ≥ 0`, without the instructions that negative numbers need."""
+    return lax.div(x, jnp.int32(n))
+
+
+def cdiv(x: jax.Array, n: int) -> jax.Array:
+    return div(x + (n - 1), n)
+
+
+class Item(NamedTuple):
+    sequence: jax.Array
+    q_start: jax.Array
+    q_offset: jax.Array
+    rows: jax.Array  # Of the whole sequence; 0 marks an item that is not needed.
+    first_row: jax.Array
+    low: jax.Array  # Keys outside [low, high) are the sequence's padding.
+    high: jax.Array
+    first_key: jax.Array
+    steps: jax.Array
+    split: jax.Array  # This is run number `split` of `splits`, which are neighbours in the plan.
+    splits: jax.Array
+
+    @staticmethod
+    def load(plan_ref: Any, index: jax.Array) -> "Item":
+        return Item(*(plan_ref[index, field] for field in range(len(Item._fields))))
+
+    def position(self, row: jax.Array, group: int) -> jax.Array:
+        """The position of a row's query. Rows past the last one borrow its position."""
+        return self.q_offset + div(jnp.minimum(row, self.rows - 1), group)
+
+    def locate(self, row: jax.Array, kv_head: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """Each row's index in `[tokens · Hq]`, or −1 past the last one, and its query head."""
+        token = div(row, batch.group)
+        head = (kv_head - token) * batch.group + row
+        return jnp.where(row < self.rows, (self.q_start + token) * batch.q.shape[1] + head, -1), head
+
+
+def row_numbers(first: jax.Array | int) -> jax.Array:
+    """The 64 rows of a warpgroup."""
+    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=ROW)
+
+
+class Tiling(NamedTuple):
+    rows: int  # In a tile.
+    keys: int  # In a tile.
+    align: int  # A run starts at a multiple of this many keys.
+    tiles: int  # A bound on the batch's tiles of rows.
+    spread: int = 0  # The most runs that split tiles may have in all. They come first in the plan.
+    min_steps: int = 1  # No run is cut shorter than this.
+    waves: int = 1  # `spread` fills the GPU this many times.
+
+    def in_waves(self, capacity: int) -> "Tiling":
+        """Lets a large batch be cut finer than one run a block: a long run that starts last finishes alone."""
+        if not self.spread:
+            return self
+        waves = max(min(MAX_WAVES, self.tiles, self.tiles * capacity // (self.spread * WAVE_KEYS)), 1)
+        return self._replace(spread=self.spread * waves, waves=waves)
+
+
+def plan(sequences: Sequences, options: Options, group: int, tiling: Tiling) -> jax.Array:
+    """`[tiles + spread, fields]`: an `Item` in each row."""
+    rows = sequences.q_len * group
+    tiles = cdiv(rows, tiling.rows)
+    low, high = sequences.keys_seen(options)
+    splits, counts = jnp.ones_like(tiles), tiles
+    if tiling.spread:
+        steps = cdiv(high - low, tiling.keys)
+        # Rounding down keeps the runs within `spread`, and float32 cannot overflow.
+        total = jnp.maximum(jnp.sum(tiles.astype(jnp.float32) * steps), 1)
+        wave = tiling.spread // tiling.waves
+        runs = wave * jnp.clip(jnp.floor(total * (tiling.keys / (wave * WAVE_KEYS))), 1, tiling.waves)
+        share = (steps * (runs + 0.25) / total).astype(jnp.int32)
+        splits = jnp.maximum(jnp.minimum(share, div(steps, tiling.min_steps)), 1)
+        counts = jnp.concatenate([jnp.where(splits > 1, tiles * splits, 0), jnp.where(splits > 1, 0, tiles)])
+
+    owner, rank, needed = owners(counts, tiling.tiles + tiling.spread)
+    sequence = jnp.arange(rows.size, dtype=jnp.int32)
+    sequence, q_start, q_offset, rows, tiles, low, high, splits = (
+        pick(jnp.concatenate([x, x]), owner)
+        for x in (sequence, sequences.q_start, sequences.q_offset, rows, tiles, low, high, splits)
+    )
+    # Later rows see more keys: starting them first leaves the short items to fill the last wave.
+    first_row, split = (tiles - 1 - div(rank, splits)) * tiling.rows, lax.rem(rank, splits)
+    last_row = jnp.minimum(first_row + tiling.rows, rows) - 1
+    start = div(options.visible(q_offset + div(first_row, group), high)[0], tiling.align) * tiling.align
+    end = options.visible(q_offset + div(last_row, group), high)[1]
+    steps = jnp.where(end > low, cdiv(jnp.maximum(end - start, 0), tiling.keys), 0)
+    skipped, until = div(steps * split, splits), div(steps * (split + 1), splits)
+    item = Item(
+        sequence, q_start, q_offset, jnp.where(needed, rows, 0), first_row, low, high,
+        start + skipped * tiling.keys, until - skipped, split, splits,
+    )  # fmt: skip
+    # A stack would become a kernel that works out each field on a branch of its own, one after another.
+    return lax.select_n(*jnp.broadcast_arrays(jnp.arange(len(item), dtype=jnp.int32), *(x[:, None] for x in item)))

@@ -1,0 +1,130 @@
+"""The first backward kernel: the gradient of q, by the same items and rings as the forward.
+
+    P = exp(logits(Q Kᵀ) − lse)      dS = P ⊙ (dO Vᵀ − delta)      dQ = scale · dS K
+
+Each of two consumer warpgroups keeps 64 packed rows of Q and dO in shared memory, and their dQ in registers.
+Having gathered those rows, it also writes them out as they lie, with zeros for padding, so that the kernel for the
+pages can stream them as aligned tiles however ragged the batch is.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention import roles
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._attention.softmax import LOG2_E, Logits, per_row, zeros
+from jaxkern._hopper import async_mma
+from jaxkern._hopper import rows as by_row
+from jaxkern._hopper.launch import Refs, launch
+from jaxkern._paged.batch import Batch, Options
+from jaxkern._paged.mosaic.plan import Item, row_numbers
+from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
+
+
+class Queries(NamedTuple):
+    """What the backward needs of each query row."""
+
+    q: Any
+    d_out: Any
+    lse: Any  # Once packed, in base 2, and +inf for a row that has no weights.
+    delta: Any  # Σ out·d_out − d_lse.
+
+
+def query_gradient(
+    plan: jax.Array,
+    batch: Batch,
+    options: Options,
+    schedule: Schedule,
+    queries: Queries,
+    first_packed: jax.Array,
+    dq_ref: Any,
+) -> Queries:
+    """Writes the plan's rows of `dq_ref`, and returns the queries packed by KV head, then by sequence.
+
+    A head has a tile of rows for each item of the plan, and a sequence's rows start at `first_packed`.
+    """
+    dim, dtype, group, head_rows = batch.q.shape[2], batch.q.dtype, batch.group, len(plan) * schedule.rows
+    paging, logits = Paging.of(batch, schedule.keys), Logits(options.scale, options.soft_cap)
+
+    def body(refs: Refs, index: jax.Array, kv_head: jax.Array) -> None:
+        item, k_ring, v_ring, turns = Item.load(refs.plan, index), refs.k_ring, refs.v_ring, refs.turns
+        given, packed = refs.queries, Queries(refs.q, refs.d_out, refs.lse, refs.delta)
+        first_key = lambda step: item.first_key + step * paging.keys
+
+        def produce() -> None:
+            @pl.loop(0, item.steps)
+            def _(step: jax.Array) -> None:
+                chunks = paging.find(refs.table, item.sequence, first_key(step), item.low, item.high)
+                paging.send(k_ring, step, refs.k, chunks, kv_head * dim, item, scrub=True)
+                paging.send(v_ring, step, refs.v, chunks, kv_head * dim, item, scrub=True)
+
+            k_ring.drain(item.steps)
+            v_ring.drain(item.steps)
+
+        def consume(warpgroup: jax.Array) -> None:
+            first_row = item.first_row + warpgroup * WARPGROUP_ROWS
+            q_tile, do_tile = refs.q_tiles.at[warpgroup], refs.do_tiles.at[warpgroup]
+            locate = lambda: item.locate(row_numbers(first_row), kv_head, batch)[0]
+
+            # A row that sees no key is padding, whatever it holds.
+            low, high = options.visible(item.position(row_numbers(first_row), group), item.high)
+            lse = by_row.gather(given.lse, locate()) * LOG2_E
+            rows = jnp.where((low < high) & (lse != -jnp.inf), locate(), -1)
+            lse, delta = jnp.where(rows < 0, jnp.inf, lse), by_row.gather(given.delta, rows)
+            gather_tile(given.q, rows, q_tile)
+            gather_tile(given.d_out, rows, do_tile)
+            plgpu.commit_smem()
+
+            start = pl.multiple_of(kv_head * head_rows + refs.first_packed[item.sequence] + first_row, WARPGROUP_ROWS)
+            plgpu.copy_smem_to_gmem(q_tile, packed.q.at[pl.ds(start, WARPGROUP_ROWS)])
+            plgpu.copy_smem_to_gmem(do_tile, packed.d_out.at[pl.ds(start, WARPGROUP_ROWS)])
+            by_row.scatter(packed.lse, row_numbers(start), lse)
+            by_row.scatter(packed.delta, row_numbers(start), delta)
+
+            def add_tile(step: jax.Array, dq: jax.Array) -> jax.Array:
+                slot = k_ring.wait(step)
+                k_tile, holes = k_ring.buffers[0].at[slot], k_ring.buffers[1][slot]
+                turns.take(warpgroup)
+                scores = async_mma.start(q_tile, k_tile, transpose_b=True)
+                d_weights = async_mma.start(do_tile, v_ring.buffers[0].at[v_ring.wait(step)], transpose_b=True)
+                turns.give(warpgroup)
+                squashed = logits.squash(async_mma.finish(scores, later=1))
+                weights = logits.pull_back(jnp.exp2(squashed * logits.gain - per_row(lse, squashed)), squashed)
+                weights = paging.mask(weights, 0.0, options, item, group, first_row, first_key(step), holes)
+                d_scores = weights * (async_mma.finish(d_weights) - per_row(delta, weights))
+                v_ring.release(step)
+                dq = async_mma.finish(async_mma.start(d_scores.astype(dtype), k_tile, dq))
+                k_ring.release(step)
+                return dq
+
+            turns.begin(warpgroup)
+            dq = lax.fori_loop(0, item.steps, add_tile, zeros(WARPGROUP_ROWS, dim))
+            turns.end(warpgroup)
+            by_row.scatter(refs.dq, locate(), (dq * options.scale).astype(dtype))
+            plgpu.wait_smem_to_gmem(0)
+
+        pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, consume, produce))
+
+    tiles = plgpu.SMEM((schedule.consumers, WARPGROUP_ROWS, dim), dtype, transforms=async_mma.SWIZZLED)
+    packed_type = lambda x: jax.ShapeDtypeStruct((batch.kv_heads * head_rows, *x.shape[1:]), x.dtype)
+    packed = launch(
+        "paged_attention_dq",
+        body,
+        grid=(len(plan), batch.kv_heads),
+        inputs={"plan": plan, "queries": queries, "first_packed": first_packed, "dq": dq_ref, **paging.inputs(batch)},
+        outputs={name: packed_type(x) for name, x in queries._asdict().items()},
+        scratch={
+            "q_tiles": tiles,
+            "do_tiles": tiles,
+            "k_ring": paging.ring(schedule.k_slots, dim, dtype, schedule.consumers),
+            "v_ring": paging.ring(schedule.v_slots, dim, dtype, schedule.consumers),
+            "turns": roles.Turns.allocate(schedule.turns),
+        },
+        warpgroups=schedule.consumers + 1,
+    )
+    return Queries(**packed)

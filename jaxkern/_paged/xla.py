@@ -1,0 +1,125 @@
+"""Paged attention in `jax.numpy`: an online softmax over blocks of keys, for a group of query tiles at a time.
+
+Both loops have static lengths and are rematerialised, so JAX differentiates them to any order in memory linear in the
+sequence lengths. Blocks that no tile of a group needs are skipped at run time.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._common.transforms import vary_like
+from jaxkern._paged.batch import Batch, Options, owners
+from jaxkern._paged.cache import put, take
+
+TILE_TOKENS, BLOCK_KEYS = 128, 256
+GROUP_ELEMENTS = 2**24  # A bound on a step's scores and on its gathered keys.
+FLOOR = -1e30  # Where a row's maximum starts: finite, so that a row of masked scores makes no NaN.
+
+
+class Pool(NamedTuple):
+    """Pages, and their widened twin that only carries derivatives: 16-bit sums of many gradients would drift."""
+
+    pages: jax.Array
+    wide: jax.Array
+
+
+@jax.custom_jvp
+def _read(pool: Pool, page: jax.Array, offset: jax.Array) -> jax.Array:
+    return take(pool.pages, page, offset).astype(pool.wide.dtype)
+
+
+@_read.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple:
+    return _read(*primals), take(tangents[0].wide, *primals[1:])
+
+
+def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
+    """`(out, lse)`, `[tokens, Hq, D]` and `[tokens, Hq]`."""
+    q, sequences = batch.q, batch.sequences
+    (tokens, q_heads, dim), kv_heads = q.shape, batch.kv_heads
+    count, wide = len(batch.table), jnp.promote_types(q.dtype, jnp.float32)
+
+    # Tiles as long as the mean sequence waste at most half of their rows.
+    tile = min(TILE_TOKENS, options.max_q_len, max(tokens // count, 1))
+    tiles = options.tile_bound(count, tokens, 1, tile)
+    reach = min(batch.capacity, options.window + tile if options.window and options.causal else 2**31)
+    block = min(BLOCK_KEYS, reach)
+    groups = -(-tiles // max(GROUP_ELEMENTS // (block * max(tile * q_heads, kv_heads * dim)), 1))
+    per_group = -(-tiles // groups)
+
+    sequence, rank, needed = owners(-(-sequences.q_len // tile), groups * per_group)
+    row = rank[:, None] * tile + jnp.arange(tile, dtype=jnp.int32)
+    q_start, q_len, q_offset, kv_len = (x[sequence, None] for x in sequences)
+    token = jnp.where(needed[:, None] & (row < q_len), q_start + row, -1)
+    low, high = options.visible(q_offset + row, kv_len)
+    high = jnp.where(token < 0, low, high)
+    sinks = jnp.full((len(token), q_heads), -jnp.inf, wide) if batch.sinks is None else batch.sinks[sequence]
+    queries = take(q, jnp.where(low < high, token, -1))  # A row that sees no key is padding, whatever it holds.
+
+    k_pool, v_pool = (Pool(lax.stop_gradient(x), x.astype(wide)) for x in (batch.k_pages, batch.v_pages))
+    attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), k_pool, v_pool, batch.table)
+    by_group = lambda x: x.reshape(groups, per_group, *x.shape[1:])
+    work = jax.tree.map(by_group, (queries, sinks.astype(wide), sequence, low, high))
+    out, lse = lax.map(jax.checkpoint(lambda x: attend_group(*x), prevent_cse=False), work)
+
+    token = token.reshape(-1)
+    out = put(jnp.zeros_like(q), out.reshape(-1, q_heads, dim), token >= 0, token)
+    return out, put(jnp.full((tokens, q_heads), -jnp.inf, wide), lse.reshape(-1, q_heads), token >= 0, token)
+
+
+def _attend_tiles(
+    options: Options,
+    block: int,
+    steps: int,
+    k_pool: Pool,
+    v_pool: Pool,
+    table: jax.Array,
+    q: jax.Array,
+    sinks: jax.Array,
+    sequence: jax.Array,
+    low: jax.Array,
+    high: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """For `q [tiles, tokens, Hq, D]`, each of whose rows sees the keys `[low, high)` of its tile's sequence."""
+    pages, page_size, kv_heads, dim = k_pool.pages.shape
+    dtype, wide, sees_any = q.dtype, sinks.dtype, low < high
+    first, end = jnp.where(sees_any, low, 2**30).min(axis=1), jnp.where(sees_any, high, 0).max(axis=1)
+    grouped = q.reshape(*q.shape[:2], kv_heads, -1, dim).astype(wide)  # Widened for the sake of its gradient, too.
+    product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=wide)
+
+    def add_block(state: tuple, step: jax.Array) -> tuple:
+        out, peak, total = state
+        key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)
+        page = jnp.where(key < end[:, None], take(table, sequence[:, None], key // page_size), -1)
+        k, v = (_read(pool, page, key % page_size).astype(dtype) for pool in (k_pool, v_pool))
+        sees = (
+            ((page >= 0) & (page < pages))[:, None]
+            & (low[..., None] <= key[:, None])
+            & (key[:, None] < high[..., None])
+        )
+
+        logits = product("ithgd,ijhd->ithgj", grouped.astype(dtype), k) * options.scale
+        if options.soft_cap is not None:
+            logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
+        logits = jnp.where(sees[:, :, None, None], logits, -jnp.inf)
+        new_peak = lax.stop_gradient(jnp.maximum(peak, logits.max(axis=-1)))
+        weights, shrink = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
+        out = out * shrink[..., None] + product("ithgj,ijhd->ithgd", weights.astype(dtype), v)
+        return out, new_peak, total * shrink + weights.sum(axis=-1)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_if_needed(state: tuple, step: jax.Array) -> tuple[Any, None]:
+        return lax.cond(jnp.any(first + step * block < end), add_block, lambda state, _: state, state, step), None
+
+    sinks = jnp.broadcast_to(sinks.reshape(len(q), 1, kv_heads, -1), grouped.shape[:-1])
+    peak = lax.stop_gradient(jnp.maximum(sinks, FLOOR))
+    state = vary_like((jnp.zeros_like(grouped), peak, jnp.exp(sinks - peak)), q)
+    out, peak, total = lax.scan(add_if_needed, state, jnp.arange(steps, dtype=jnp.int32))[0]
+    empty = total == 0
+    total = jnp.where(empty, 1, total)
+    out = jnp.where((empty | ~sees_any[..., None, None])[..., None], 0, out / total[..., None])
+    return out.reshape(q.shape).astype(dtype), jnp.where(empty, -jnp.inf, peak + jnp.log(total)).reshape(q.shape[:-1])
