@@ -3,4 +3,5 @@
 # Each module here has `cases()`, which yields `benchmarks.case.Case`s.
 SUITES = [
     "benchmarks.delta_rule",
+    "benchmarks.paged",
 ]
