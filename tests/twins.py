@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._hopper import masks, mma, strips, tiles, windows
+from tests.paged import twins as paged
 
 
 def _load(ref, *, transposed=False):
@@ -112,6 +113,7 @@ TWINS = {
     },
     mma: {"issue": _issue, "wait": lambda accumulators, later: list(accumulators)},
     windows: {"load": _load_window, "store": _store_window},
+    **paged.TWINS,
 }
 
 

@@ -1,0 +1,106 @@
+"""`paged_attention` and `merge_attention` against the reference."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern
+from jaxkern._paged import xla
+from tests.helpers import assert_close, limit, upcast
+from tests.paged.cases import attend, check, check_gradients, exact, problem, want
+
+Config = jaxkern.PagedAttentionConfig
+
+
+def test_a_long_context_among_short_ones_is_split(implementation):
+    p = problem(1, [400, 30, 300], heads=(2, 1), page=64, sinks=True, dtype="float16")
+    check(p, implementation, config=Config(blocks=6, min_split_keys=64))
+
+
+def test_a_prefill_chunk_at_any_offset_goes_round_the_rings(implementation):
+    p = problem(50, [420], heads=(2, 1), dim=128, page=64, q_offsets=[333], window=290, soft_cap=2.0)
+    check(p, implementation, config=Config(tile_keys=64, blocks=1))
+
+
+def test_the_widest_head(implementation):
+    check(problem(65, [130], heads=(1, 1), dim=512, page=64), implementation)
+
+
+def test_gradients_with_a_window_and_a_cap(implementation):
+    check_gradients(
+        problem(50, [100], heads=(3, 1), dim=256, page=64, pages=2, window=40, soft_cap=2.0), implementation
+    )
+
+
+@pytest.mark.sweep
+def test_gradients_of_the_widest_head(implementation):
+    check_gradients(problem(2, [9], heads=(2, 1), dim=512, page=64, pages=1, causal=False, window=3), implementation)
+
+
+@pytest.mark.sweep
+def test_random_ragged_batches(implementation):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        q_lens, kv_lens = rng.choice([0, 1, 2, 19, 40], 4).tolist(), rng.integers(0, 330, 4)
+        sizes = {"tokens": 160, "pages": 20, "heads": (6, 2), "q_offsets": rng.integers(-20, 300, 4)}
+        check_gradients(
+            problem(q_lens, kv_lens, seed=seed, window=37, sinks=True, **sizes), implementation, max_q_len=40
+        )
+
+
+def test_float32_over_several_blocks_and_groups(monkeypatch):
+    monkeypatch.setattr(xla, "GROUP_ELEMENTS", 2**16)
+    p = problem([1, 200, 30], [600, 300, 10], dim=20, page=5, dtype="float32", sinks=True, soft_cap=4.0, scale=0.4)
+    check_gradients(p, "xla")
+
+
+def test_the_cache_is_cast_to_the_dtype_of_q():
+    p = problem(3, [20], dim=8)
+    p.q, p.v = upcast(p.q), p.v.astype(np.float16)
+    check(p, "xla")
+
+
+@pytest.mark.sweep
+def test_a_traced_scale_may_be_negative_and_has_a_gradient(implementation):
+    p = problem([3], [20], tokens=4)
+    loss = lambda f, scale: jnp.sum(f(p.floats, p.indices, scale=scale)[0].astype(jnp.float32) ** 2)
+    ours = functools.partial(attend, implementation=implementation)
+    got, wanted = (jax.jit(jax.value_and_grad(functools.partial(loss, f)))(-0.2) for f in (ours, exact))
+    assert_close(got, wanted, limit(p.q.dtype, gradient=True))
+
+
+@pytest.mark.sweep
+def test_two_halves_of_a_context_merge_into_the_whole(implementation):
+    """The sink goes with a half that sees no key in the second sequence."""
+    p = problem(2, [60, 20], pages=4, sinks=True)
+    run = lambda sinks, first: attend(
+        (*p.floats[:3], sinks),
+        {"page_table": p.table[:, first:][:, :2], "kv_lens": p.kv_lens - 16 * first},
+        q_offsets=p.kv_lens - 2 - 16 * first,
+        implementation=implementation,
+    )
+    outs, lses = zip(run(np.full_like(p.sinks, -np.inf), 0), run(p.sinks, 2), strict=True)
+    assert_close(jaxkern.merge_attention(outs, lses), want(p), limit(p.q.dtype))
+    assert_close(jaxkern.merge_attention(np.stack(outs), np.stack(lses)), want(p), limit(p.q.dtype))
+
+
+def test_nothing_to_attend(implementation):
+    p = problem([2], [5], heads=(1, 1), page=64)
+    run = functools.partial(jaxkern.paged_attention, cache=p.cache, return_lse=True, implementation=implementation)
+    assert run(p.q[None, :0], page_table=p.table, kv_lens=p.kv_lens)[0].shape == (1, 0, 1, 64)
+    no_sequences = {"page_table": p.table[:0], "kv_lens": p.kv_lens[:0], "cu_q_lens": np.zeros(1, int)}
+    for indices in (no_sequences, p.indices | {"page_table": p.table[:, :0]}):
+        out, lse = run(p.q, **indices)
+        assert not np.any(out) and np.all(lse == -np.inf)
+
+
+class Variants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_one_sequence_needs_no_batch_axis(self):
+        p = problem(3, [20])
+        got = self.variant(lambda *args: jaxkern.paged_attention(*args))(p.q[0], p.cache, p.table[0], p.kv_lens[0])
+        assert_close(got, want(p)[0][0], limit(p.q.dtype))

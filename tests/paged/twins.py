@@ -1,0 +1,72 @@
+"""Interpreted twins of the attention kernels' helpers that are written below Pallas."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.state import indexing
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention import roles
+from jaxkern._hopper import async_mma, rows
+
+
+def start(a, b, onto=None, *, transpose_b=False):
+    """Reads its operands only when waited for, so that releasing one too early is a race."""
+
+    @functools.cache
+    def product():
+        right = b[...].T if transpose_b else b[...]
+        result = jnp.dot(a[...], right, preferred_element_type=jnp.float32)
+        plgpu.commit_smem()  # These reads stand in for the tensor cores', which need no fence before TMA refills.
+        return result if onto is None else result + (finish(onto) if isinstance(onto, async_mma.Running) else onto)
+
+    return async_mma.Running(product)
+
+
+def finish(product, later=0):
+    return product.registers()
+
+
+def gather(ref, index):
+    return ref[index]
+
+
+def scatter(ref, index, values, *, add=False):
+    ref[index] = ref[index] + values if add else values
+
+
+def _runs(transforms):
+    """For an access by a vector of rows: each run of consecutive rows that are not negative, as a plain access."""
+    *rest, last = transforms
+    index, *others = last.indices
+    index = np.asarray(index)
+    for run in np.split(np.arange(len(index)), np.flatnonzero((np.diff(index) != 1) | (index[:-1] < 0)) + 1):
+        if index[run[0]] >= 0:
+            yield run, (*rest, indexing.NDIndexer((pl.ds(int(index[run[0]]), len(run)), *others), last.shape, ()))
+
+
+def _by_rows(access, writes=False):
+    """Teaches one of the interpreter's callbacks to take a vector of rows: a callback for each row is too slow."""
+
+    def callback(token, location, thread, key, transforms, *args, **kwargs):
+        if not transforms or not getattr(transforms[-1], "int_indexer_shape", ()):
+            return access(token, location, thread, key, transforms, *args, **kwargs)
+        buffer = gpu_callbacks._get_shared_memory().mem[gpu_callbacks.HostAllocationKey.from_array(key)]
+        result = np.zeros(transforms[-1].get_indexer_shape(), buffer.dtype)
+        for run, plain in _runs(transforms):
+            values = [np.asarray(args[0])[run], *args[1:]] if writes else args
+            result[run] = access(token, location, thread, key, plain, *values, **kwargs)[1]
+        return token, result
+
+    return callback
+
+
+TWINS = {
+    roles: {"share_among_warps": lambda count, copy: [copy(i) for i in range(count)]},  # Threads for warps are slow.
+    async_mma: {"start": start, "wait": finish, "finish": finish},
+    rows: {"gather": gather, "scatter": scatter},
+    gpu_callbacks: {"_get": _by_rows(gpu_callbacks._get), "_swap": _by_rows(gpu_callbacks._swap, writes=True)},
+}
