@@ -107,8 +107,8 @@ def owners(counts: jax.Array, items: int) -> tuple[jax.Array, jax.Array, jax.Arr
         ends = jnp.stack(list(itertools.accumulate(counts)))
         owner = sum(((end <= item).astype(jnp.int32) for end in ends[:-1]), jnp.zeros_like(item))
     elif counts.size * max(items, counts.size) <= 2**22:
-        ends = jnp.sum(jnp.where(index <= index[:, None], counts, 0), axis=1, dtype=jnp.int32)
-        owner = jnp.sum((ends <= item[:, None]) & (index < counts.size - 1), axis=1, dtype=jnp.int32)
+        ends = jnp.sum(jnp.where(index[None] <= index[:, None], counts[None], 0), axis=1, dtype=jnp.int32)
+        owner = jnp.sum((ends[None] <= item[:, None]) & (index[None] < counts.size - 1), axis=1, dtype=jnp.int32)
     else:
         ends = jnp.cumsum(counts, dtype=jnp.int32)
         owner = jnp.searchsorted(ends[:-1], item, side="right", method="scan_unrolled").astype(jnp.int32)

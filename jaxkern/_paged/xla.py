@@ -52,7 +52,7 @@ def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
     per_group = -(-tiles // groups)
 
     sequence, rank, needed = owners(-(-sequences.q_len // tile), groups * per_group)
-    row = rank[:, None] * tile + jnp.arange(tile, dtype=jnp.int32)
+    row = rank[:, None] * tile + jnp.arange(tile, dtype=jnp.int32)[None]
     q_start, q_len, q_offset, kv_len = (x[sequence, None] for x in sequences)
     token = jnp.where(needed[:, None] & (row < q_len), q_start + row, -1)
     low, high = options.visible(q_offset + row, kv_len)
@@ -93,7 +93,7 @@ def _attend_tiles(
 
     def add_block(state: tuple, step: jax.Array) -> tuple:
         out, peak, total = state
-        key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)
+        key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)[None]
         page = jnp.where(key < end[:, None], take(table, sequence[:, None], key // page_size), -1)
         k, v = (_read(pool, page, key % page_size).astype(dtype) for pool in (k_pool, v_pool))
         sees = (

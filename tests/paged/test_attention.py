@@ -10,7 +10,7 @@ import pytest
 
 import jaxkern
 from jaxkern._paged import xla
-from tests.helpers import assert_close, limit, upcast
+from tests.helpers import assert_close, limit
 from tests.paged.cases import attend, check, check_gradients, exact, problem, want
 
 Config = jaxkern.PagedAttentionConfig
@@ -58,10 +58,14 @@ def test_float32_over_several_blocks_and_groups(monkeypatch):
     check_gradients(p, "xla")
 
 
-def test_the_cache_is_cast_to_the_dtype_of_q():
-    p = problem(3, [20], dim=8)
-    p.q, p.v = upcast(p.q), p.v.astype(np.float16)
-    check(p, "xla")
+def test_the_cache_is_cast_to_the_dtype_of_q_even_if_that_is_float64():
+    p = problem([3, 1, 1, 1, 1], [20] * 5, dim=8)
+    p.q, p.v = p.q.astype(np.float64), p.v.astype(np.float16)
+    with jax.enable_x64():
+        with jax.numpy_rank_promotion("raise"):
+            got = attend(p.floats, p.indices, implementation="xla")
+        p.k, p.v = p.k.astype(np.float64), p.v.astype(np.float64)
+        assert_close(got, want(p), 1e-12)
 
 
 @pytest.mark.sweep

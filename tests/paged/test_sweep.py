@@ -47,6 +47,12 @@ def test_padded_batch(q_len, kv_lens, dim, heads):
     assert_same_bits(check(p, "mosaic"), check(p, "mosaic"))
 
 
+def test_64_bit_mode():
+    p = problem(40, [600, 90], sinks=True, window=50)
+    with jax.enable_x64():
+        check_gradients(p, "mosaic")
+
+
 def test_random_batches():
     for seed in range(20):
         rng = np.random.default_rng(seed)

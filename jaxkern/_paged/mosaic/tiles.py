@@ -148,7 +148,7 @@ class Paging:
     def _zero_padding(self, tile_ref: Any, chunks: Chunks, item: Item) -> None:
         panels = tile_ref.shape[1] // 64
 
-        @pl.loop(0, self.keys // 64 * panels)  # In small pieces: the producer has few registers.
+        @pl.loop(jnp.int32(0), jnp.int32(self.keys // 64 * panels))  # In small pieces: the producer has few registers.
         def _(i: jax.Array) -> None:
             row, column = div(i, panels) * 64, lax.rem(i, jnp.int32(panels)) * 64
             piece = tile_ref.at[pl.ds(pl.multiple_of(row, 64), 64), pl.ds(pl.multiple_of(column, 64), 64)]
