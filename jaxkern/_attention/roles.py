@@ -29,15 +29,12 @@ def specialize(consumers: int, consume: Callable[[jax.Array], None], produce: Ca
         produce()
 
 
-SHARE = True
-
-
 def share_among_warps(count: int, copy: Callable[[int], None]) -> None:
     """Runs `copy(i)` for each `i` below `count`: once on one warp, rather than on all four, if that divides evenly.
 
     Every warp must have a share. One that arrived on no barrier could fall a whole phase behind the others.
     """
-    if count % 4 or not SHARE:
+    if count % 4:
         for i in range(count):
             copy(i)
         return

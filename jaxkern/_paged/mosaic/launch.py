@@ -22,7 +22,7 @@ from jaxkern._paged.mosaic.tiles import Paging, Schedule
 PREFILL = {
     64: Schedule(2, 128, 4, 4, 64, 64),
     128: Schedule(2, 128, 3, 3, 128, 128),
-    256: Schedule(2, 64, 3, 2, 256, 256),
+    256: Schedule(2, 64, 3, 2, 256, 256, turns=False),
     512: Schedule(2, 64, 4, 1, 128, 256, overlap=False),
 }
 DECODE = {

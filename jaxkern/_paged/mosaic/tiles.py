@@ -36,7 +36,7 @@ class Schedule:
     k_width: int  # Columns in a slot.
     v_width: int
     overlap: bool = True  # Start a tile's scores before the last tile's P·V, and take their softmax beside it.
-    turns: bool = True
+    turns: bool = True  # See `roles.Turns`. Where the softmax is short, waiting for a turn costs more than it saves.
 
     @property
     def rows(self) -> int:
