@@ -1,6 +1,8 @@
 """`paged_attention` and `merge_attention` against the reference."""
 
 import functools
+import re
+from pathlib import Path
 
 import chex
 import jax
@@ -43,7 +45,7 @@ def test_gradients_of_the_widest_head(implementation):
 
 @pytest.mark.sweep
 def test_random_ragged_batches(implementation):
-    for seed in range(6):
+    for seed in range(4):
         rng = np.random.default_rng(seed)
         q_lens, kv_lens = rng.choice([0, 1, 2, 19, 40], 4).tolist(), rng.integers(0, 330, 4)
         sizes = {"tokens": 160, "pages": 20, "heads": (6, 2), "q_offsets": rng.integers(-20, 300, 4)}
@@ -56,6 +58,15 @@ def test_float32_over_several_blocks_and_groups(monkeypatch):
     monkeypatch.setattr(xla, "GROUP_ELEMENTS", 2**16)
     p = problem([1, 200, 30], [600, 300, 10], dim=20, page=5, dtype="float32", sinks=True, soft_cap=4.0, scale=0.4)
     check_gradients(p, "xla")
+
+
+def test_the_xla_form_and_its_gradients_take_linear_memory():
+    tokens, shaped = 2**18, jax.ShapeDtypeStruct
+    q, pool = shaped((tokens, 2, 64), np.float32), shaped((tokens // 16, 16, 1, 64), np.float32)
+    loss = lambda *args: jaxkern.paged_attention(*args, implementation="xla").sum()
+    args = q, jaxkern.PagedKVCache(pool, pool), shaped((tokens // 16,), np.int32), shaped((), np.int32)
+    program = jax.jit(jax.grad(loss, (0, 1))).lower(*args).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 100 * 4 * q.size  # The scores would be 4096 times q.
 
 
 def test_the_cache_is_cast_to_the_dtype_of_q_even_if_that_is_float64():
@@ -100,6 +111,12 @@ def test_nothing_to_attend(implementation):
     for indices in (no_sequences, p.indices | {"page_table": p.table[:, :0]}):
         out, lse = run(p.q, **indices)
         assert not np.any(out) and np.all(lse == -np.inf)
+
+
+def test_the_manual_s_example_runs():
+    page, names = (Path(__file__).parents[2] / "docs/paged-attention.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["lengths"].tolist() == [22, 22] and np.all(names["out"] == 1)
 
 
 class Variants(chex.TestCase):

@@ -1,7 +1,5 @@
 """What the compilers make of paged attention for an H100, on the benchmarks' shapes. No GPU is needed."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern
 from benchmarks.paged import DECODE, PREFILL, TRAINING, Shape
+from jaxkern._common.device import H100_SMS
+from jaxkern._paged.mosaic import plan
 from tests import offline
 from tests.offline import array
 
@@ -39,7 +39,8 @@ def test_forward_needs_no_copy_and_no_scores(shape):
     program = offline.compile(jaxkern.paged_attention, *args)
     program.assert_clean(SPILL_BUDGET)
     program.assert_not_copied(args[1])
-    assert program.temp_bytes < 10e6
+    parts = plan.MAX_WAVES * H100_SMS * 64 * shape.dim * 4  # Of split contexts: bounded by the GPU, not by the input.
+    assert program.temp_bytes < parts + 1e6
 
 
 @pytest.mark.parametrize("shape", TRAINING, ids=str)
@@ -74,12 +75,6 @@ def test_a_decode_loop_does_not_copy_the_pool(implementation):
 
     args = arguments(DECODE[0])
     offline.compile(loop, *args, donate_argnums=1).assert_in_place(args[1])
-
-
-def test_the_xla_form_has_linear_memory():
-    f = with_backward(functools.partial(jaxkern.paged_attention, implementation="xla"))
-    q, *rest = arguments(Shape(1, 2**18, 2**18, 2, 1, 64))
-    assert offline.compile(f, q, *rest).temp_bytes < 100 * 2 * q.size  # The scores would be 4096 times q.
 
 
 def test_an_explicit_mesh_needs_no_collective():

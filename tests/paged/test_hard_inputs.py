@@ -8,6 +8,8 @@ import jaxkern
 from tests.helpers import assert_close, assert_same_bits, limit
 from tests.paged.cases import attend, check, check_gradients, problem, want
 
+SMALL_TILES = jaxkern.PagedAttentionConfig(tile_keys=64)  # Fewer copies to interpret.
+
 
 def test_a_window_counts_its_keys_exactly_and_ignores_what_lies_left_of_it(implementation):
     p = problem(1, [127, 128, 129, 300], heads=(1, 1), page=64, window=128)
@@ -30,7 +32,7 @@ def test_empty_contexts_and_more_queries_than_keys(implementation):
 def test_odd_groups_and_pages(implementation, group, page):
     if page == 1 and implementation == "mosaic":  # Only the XLA form takes this page size.
         page = 24
-    check(problem(11, [61], heads=(2 * group, 2), page=page), implementation)
+    check(problem(11, [61], heads=(2 * group, 2), page=page), implementation, config=SMALL_TILES)
 
 
 def test_pages_outside_the_pool_are_masked(implementation):
