@@ -199,6 +199,7 @@ def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, pos
     shapes = checks.Shapes()
     cache = check_cache(shapes, cache)
     table = shapes.indices("page_table", page_table, "B pages")
+    seq_ids, positions = (np.array(x) if type(x) is int else x for x in (seq_ids, positions))
     rows, keys = shapes.indices("seq_ids", seq_ids, "*S"), shapes.indices("positions", positions, "*P")
     try:
         shape = np.broadcast_shapes(rows.shape, keys.shape)

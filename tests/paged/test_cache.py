@@ -55,7 +55,7 @@ def test_slots_follow_the_table():
     cache, table = PagedKVCache.create(*SHAPE), np.array([[4, 0], [-1, 5]])
     slots = jaxkern.kv_slots(cache, table, np.array([[0], [1], [2], [-2]]), np.array([-1, 0, 2, 4, 6]))
     np.testing.assert_array_equal(slots, [[-1, 12, 14, 1, -1]] + [[-1] * 5] * 3)
-    assert jaxkern.kv_slots(cache, table[:, :0], np.array(0), np.array(0)) == -1
+    assert jaxkern.kv_slots(cache, table[:, :0], 0, 0) == -1
 
 
 def test_copy_pages_reads_before_it_writes():
