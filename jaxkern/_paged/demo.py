@@ -1,4 +1,4 @@
-"""Paged attention in `python -m jaxkern`: a prefill with its gradients, and a decode step."""
+"""Paged attention in `python -m jaxkern`: a decode step and, on a GPU, a prefill with its gradients."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -42,15 +42,16 @@ def _with_gradients(f: Callable[..., Array], q: Array, k: Array, v: Array, *indi
 
 
 def demos(on_gpu: bool) -> Iterator[Demo]:
-    tokens, sequences, keys, *heads = (1024, 16, 2048, 16, 4, 128) if on_gpu else (64, 4, 256, 4, 2, 64)
+    sequences, keys, *heads = (16, 2048, 16, 4, 128) if on_gpu else (4, 256, 4, 2, 64)
     shape = f"up to {keys} keys, {heads[0]}/{heads[1]} heads of {heads[2]}, bfloat16"
-    yield Demo(
-        f"paged_attention with its gradients: {tokens} tokens, {shape}",
-        functools.partial(_with_gradients, _paged),
-        functools.partial(_with_gradients, _dense),
-        _inputs(1, tokens, keys, *heads),
-        limit(jnp.bfloat16, gradient=True),
-    )
+    if on_gpu:  # A CPU would spend a quarter of the command's time compiling it.
+        yield Demo(
+            f"paged_attention with its gradients: {keys // 2} tokens, {shape}",
+            functools.partial(_with_gradients, _paged),
+            functools.partial(_with_gradients, _dense),
+            _inputs(1, keys // 2, keys, *heads),
+            limit(jnp.bfloat16, gradient=True),
+        )
     yield Demo(
         f"paged_attention, decoding: {sequences} sequences of {shape}",
         _paged,
