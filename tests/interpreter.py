@@ -15,6 +15,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import device
+from tests import lane_twins
 
 H100 = device.Device("gpu", "interpreted H100", is_hopper=True, sms=device.H100_SMS)
 
@@ -75,6 +76,7 @@ def interpret():
             stack.enter_context(patch)
         if importlib.util.find_spec("tests.twins"):
             stack.enter_context(importlib.import_module("tests.twins").install())
+        stack.enter_context(lane_twins.install())
         stack.enter_context(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)))
         stack.enter_context(_no_races())
         yield

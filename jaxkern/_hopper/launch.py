@@ -23,6 +23,7 @@ def launch(
     outputs: Mapping[str, jax.ShapeDtypeStruct | None],
     scratch: Mapping[str, Any] = types.MappingProxyType({}),
     warpgroups: int = 1,
+    approx_math: bool = True,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, *position)` at each position of the grid, and returns the outputs by name.
 
@@ -48,7 +49,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
-            approx_math=True,
+            approx_math=approx_math,
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=0,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
