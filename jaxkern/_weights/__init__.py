@@ -1,0 +1,1 @@
+"""Quantised weights, and the projections that multiply by them."""

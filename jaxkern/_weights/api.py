@@ -1,0 +1,214 @@
+"""`quantized_matmul` and `fused_projections`: checks, dispatch and gradients."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common.layout import Layout
+from jaxkern._hopper import lane_floats
+from jaxkern._weights import xla
+from jaxkern._weights.config import ProjectionConfig
+from jaxkern._weights.formats.grouped import Int4
+from jaxkern._weights.formats.layout import TILE
+from jaxkern._weights.mosaic import few_rows, plan, unpack
+from jaxkern._weights.projection import OPERANDS, Projection, result_count, weights_of
+from jaxkern._weights.weight import QuantizedWeight, Weight, stored
+
+PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
+_OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
+
+
+def quantized_matmul(
+    x: ArrayLike,
+    w: QuantizedWeight | ArrayLike,
+    *,
+    implementation: dispatch.Implementation | None = None,
+    config: ProjectionConfig | None = None,
+) -> jax.Array:
+    """`x @ w.T`, accumulated in float32, with the weight left packed.
+
+    Args:
+        x: `[..., K]`. Its dtype is the result's.
+        w: `[N, K]`, quantised or dense. A quantised weight is frozen: it has no gradient.
+        implementation: "mosaic", "xla", or None for the fastest that applies.
+        config: overrides the kernels' heuristics.
+
+    Returns:
+        `[..., N]`.
+    """
+    shapes = checks.Shapes()
+    x = shapes.floats("x", x, "*B K")
+    projection = Projection(_checked_weight(shapes, "w", w, "N"), dtype=x.dtype)
+    return _dispatch("quantized_matmul", x, [projection], implementation, config)[0]
+
+
+def fused_projections(
+    x: ArrayLike,
+    projections: Sequence[Projection | QuantizedWeight | ArrayLike],
+    *,
+    implementation: dispatch.Implementation | None = None,
+    config: ProjectionConfig | None = None,
+) -> tuple[Any, ...]:
+    """Multiplies one `x` by several weights, in one launch if it has few rows.
+
+    A projection's bits do not depend on what it is fused with.
+
+    Args:
+        x: `[..., K]`.
+        projections: a list or tuple, each item a `Projection` or just its `[N, K]` weight. Formats and N may differ.
+        implementation: "mosaic", "xla", or None for the fastest that applies.
+        config: overrides the kernels' heuristics.
+
+    Returns:
+        For each projection its result `[..., N]`, or the pair that its epilogue returns.
+    """
+    if not isinstance(projections, list | tuple):
+        raise TypeError(f"projections is {type(projections).__name__}; it should be a list or tuple")
+    x = checks.Shapes().floats("x", x, "*B K")
+    checked = [_checked(x, f"projections[{i}]", projection) for i, projection in enumerate(projections)]
+    return _dispatch("fused_projections", x, checked, implementation, config)
+
+
+def _checked_weight(shapes: checks.Shapes, name: str, weight: Any, rows: str) -> Weight:
+    if isinstance(weight, QuantizedWeight):
+        shapes.match(name, weight.shape, f"{rows} K")
+        return lax.stop_gradient(jax.tree.map(jnp.asarray, weight))
+    if not isinstance(weight, jax.Array | np.ndarray):
+        raise TypeError(f"{name} is {type(weight).__name__}; it should be a QuantizedWeight or an array")
+    dense = shapes.floats(name, weight, f"{rows} K")
+    if 0 in dense.shape:
+        raise ValueError(f"{name} has shape {dense.shape}; it should have at least one row and one column")
+    return dense
+
+
+def _checked(x: jax.Array, name: str, projection: Any) -> Projection:
+    shapes = checks.Shapes()
+    shapes.match("x", x.shape, "*B K")
+    if not isinstance(projection, Projection):
+        return Projection(_checked_weight(shapes, name, projection, "N"), dtype=x.dtype)
+    weight = _checked_weight(shapes, f"{name}.weight", projection.weight, "N")
+    up = None if projection.up is None else _checked_weight(shapes, f"{name}.up", projection.up, "N")
+    wanted = OPERANDS.get(projection.epilogue)
+    if wanted is None or len(wanted) != len(projection.operands):
+        raise ValueError(
+            f"{name} has the epilogue {projection.epilogue!r}; it should get one from Projection's methods"
+        )
+    operands = []
+    for (key, axes), operand in zip(wanted.items(), projection.operands, strict=True):
+        flat = axes == "B 1" and np.ndim(operand) < x.ndim
+        operand = shapes.floats(f"{name}'s {key}", operand, "*B" if flat else axes.replace("B", "*B"))
+        operands.append(operand[..., None] if flat else operand)
+    dtype = x.dtype if projection.dtype is None else jax.dtypes.canonicalize_dtype(projection.dtype)
+    if dtype.name not in checks.FLOATS:
+        raise TypeError(f"{name}.dtype is {dtype}; it should be {' or '.join(checks.FLOATS)}")
+    return dataclasses.replace(projection, weight=weight, up=up, dtype=dtype, operands=tuple(operands))
+
+
+def _obstacles(x: jax.Array, projections: Sequence[Projection]) -> list[str | None]:
+    found = [dispatch.needs_16_bits("x", x)]
+    if x.shape[-1] % 8:
+        found.append(f"K is {x.shape[-1]}, and the kernels need a multiple of 8")
+    for projection in projections:
+        for codec, _ in map(stored, weights_of(projection)):
+            if isinstance(codec, Int4) and codec.group % 8:
+                found.append(f"an INT4 weight has groups of {codec.group}, and the kernels need a multiple of 8")
+        floats = [projection.dtype, *(leaf.dtype for leaf in jax.tree.leaves(projection))]
+        if any(dtype == jnp.float64 for dtype in floats):
+            found.append(f"a projection has float64 in it, and the kernels take {', '.join(lane_floats.DTYPES)}")
+    return list(dict.fromkeys(found))
+
+
+def _split_of(projection: Projection) -> Any:
+    """The axes of an explicit mesh over which a projection's outputs are split, or None."""
+    axes = [(leaf, 0) for leaf in jax.tree.leaves(weights_of(projection))]
+    operands = zip(projection.operands, OPERANDS[projection.epilogue].values(), strict=True)
+    axes += [(operand, operand.ndim - 1) for operand, pattern in operands if pattern.endswith("N")]
+    entries = (entry for leaf, axis in axes for entry in tuple(jax.typeof(leaf).sharding.spec)[axis : axis + 1])
+    split = next(filter(None, entries), None)
+    for weight in weights_of(projection):
+        if split and isinstance(weight, QuantizedWeight) and weight.fill[0]:
+            raise ValueError(f"a weight has shape {weight.shape}; to be sharded, its N should be a multiple of {TILE}")
+    return split
+
+
+def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementation: Any, config: Any) -> tuple:
+    config = ProjectionConfig() if config is None else checks.instance("config", config, ProjectionConfig)
+    choice = dispatch.choose(name, implementation, *_obstacles(x, projections))
+    # On an explicit mesh, one launch splits all its weights alike; those that are split differently get their own.
+    groups: dict[Any, list[int]] = {}
+    for i, projection in enumerate(projections):
+        groups.setdefault(_split_of(projection), []).append(i)
+    results: dict[int, Any] = {}
+    for members in groups.values():
+        flat = iter(_run(choice, config, x, [projections[i] for i in members]))
+        for i in members:
+            results[i] = (next(flat), next(flat)) if result_count(projections[i]) == 2 else next(flat)
+    return tuple(results[i] for i in range(len(projections)))
+
+
+def _layout(projections: Sequence[Projection]) -> Layout:
+    """For `x`, and then each projection's weights and operands as arguments of their own."""
+    inputs, frozen = {"x": "B ."}, set()
+    for i, projection in enumerate(projections):
+        for key, weight in zip((f"weight {i}", f"up weight {i}"), weights_of(projection), strict=False):
+            inputs[key] = "n ..."
+            if isinstance(weight, QuantizedWeight):
+                frozen.add(key)
+        inputs |= {f"{key} {i}": _OPERAND_PATTERNS[axes] for key, axes in OPERANDS[projection.epilogue].items()}
+    outputs = ("B n",) * sum(map(result_count, projections))
+    return Layout(inputs, outputs, differentiable=tuple(key for key in inputs if key not in frozen))
+
+
+def _rebuild(like: Sequence[tuple], parts: Sequence[Any]) -> list[Projection]:
+    rest, projections = iter(parts), []
+    for count, dtype, epilogue in like:
+        weights, operands = (tuple(itertools.islice(rest, n)) for n in (count, len(OPERANDS[epilogue])))
+        projections.append(Projection(*weights, dtype=dtype, epilogue=epilogue, operands=operands))
+    return projections
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, projections: list[Projection]) -> tuple:
+    layout = _layout(projections)
+    rebuild = functools.partial(_rebuild, [(len(weights_of(p)), p.dtype, p.epilogue) for p in projections])
+
+    def portable(x: jax.Array, *parts: Any) -> tuple:
+        return tuple(xla.project(x, rebuild(parts)))
+
+    def forward(x: jax.Array, *parts: Any, keep: bool) -> tuple:
+        routed = [(p, plan.has_few_rows(len(x), p, config)) for p in rebuild(parts)]
+        few = [p for p, is_few in routed if is_few]
+        fused = iter(few_rows.project(x, few, config) if few else ())
+        return tuple(
+            result
+            for p, is_few in routed
+            for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], unpack.unpack))
+        )
+
+    def backward(x: jax.Array, *rest: Any) -> tuple:
+        parts, cotangents = rest[: -len(layout.outputs)], rest[-len(layout.outputs) :]
+        # Tied to the cotangents, a weight is unpacked now, not kept from the forward pass.
+        parts, cotangents = lax.optimization_barrier((parts, cotangents))
+        frozen = [isinstance(part, QuantizedWeight) for part in parts]
+        dense = [
+            unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
+        ]
+        dx, *gradients = jax.vjp(portable, x, *dense)[1](cotangents)
+        return dx, *(gradient for gradient, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+
+    return dispatch.run(
+        choice,
+        functools.partial(transforms.kernel_with_vjp, forward, backward, layout, name=PROJECTION_RESIDUALS),
+        functools.partial(transforms.portable, portable, layout),
+        x,
+        *(part for p in projections for part in (*weights_of(p), *p.operands)),
+    )

@@ -1,0 +1,27 @@
+"""Overrides for the heuristics of the projection kernels."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class ProjectionConfig:
+    """How `quantized_matmul` and `fused_projections` divide their work. `None` leaves a choice to the library.
+
+    The fields are free to change between releases.
+
+    Attributes:
+        max_few_rows: up to how many rows of `x` take the kernel that multiplies by packed weights.
+        slabs: how many slabs of 16 rows of a quantised weight (1 or 2) a block of that kernel takes.
+        warpgroups: over how many warpgroups (1 or 2) a block splits K. Neither this nor `slabs` changes a bit.
+    """
+
+    max_few_rows: int | None = None
+    slabs: int | None = None
+    warpgroups: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_few_rows is not None and (type(self.max_few_rows) is not int or self.max_few_rows < 0):
+            raise ValueError(f"max_few_rows is {self.max_few_rows!r}; it should be an integer from 0 up, or None")
+        for name, value in (("slabs", self.slabs), ("warpgroups", self.warpgroups)):
+            if value is not None and (type(value) is not int or value not in (1, 2)):
+                raise ValueError(f"{name} is {value!r}; it should be 1, 2 or None")

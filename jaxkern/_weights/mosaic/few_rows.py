@@ -1,0 +1,152 @@
+"""Projections of a few rows, all in one launch. The weights' bytes set the time.
+
+A unit of work, usually a block, multiplies one or two slabs (16 rows of a weight each) by up to 16 rows of x:
+
+1. A warpgroup takes 1024 columns a turn, 256 in each warp. A warp loads them straight into registers,
+   unpacks them to 16 bits there, and multiplies on the tensor cores, with the weight as the 16-row
+   operand and 8 rows of x as the other. x comes through L1, where it stays.
+2. The even turns and the odd ones are two strands, each with float32 sums of its own. One warpgroup
+   runs them one after the other, or two run them side by side.
+3. The strands and then the warps are added up through shared memory, and each thread finishes one output.
+
+A sum's order depends on K alone, so its bits do not depend on the other projections, on the number of
+rows, or on the plan. Slabs this thin give even a small weight a block on every SM. No weight is used
+twice, so none is staged in shared memory; the other warps of the SM hide a warp's waits.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._hopper import lane_floats, lanes, launch
+from jaxkern._weights.config import ProjectionConfig
+from jaxkern._weights.formats.base import Cursor
+from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
+from jaxkern._weights.mosaic import plan as plans
+from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
+from jaxkern._weights.projection import OPERANDS, Projection, finish, result_count, softplus_without_log1p, weights_of
+from jaxkern._weights.weight import Weight, stored
+
+
+def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionConfig) -> list[jax.Array]:
+    """All results of all projections of `x [M, K]`."""
+    plan = plans.plan(len(x), x.shape[1], projections, config)
+    starts = [0, *itertools.accumulate(map(plan.units, projections))]
+    names = [[f"result_{i}_{n}" for n in range(result_count(p))] for i, p in enumerate(projections)]
+
+    def body(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
+        unit = block * plan.teams + launch.warpgroup() if plan.teams > 1 else block
+        for i, projection in enumerate(refs.projections):
+            out_refs = [getattr(refs, name) for name in names[i]]
+            run = functools.partial(_block, plan, refs, projection, out_refs, unit - starts[i], pass_)
+            pl.when((unit >= starts[i]) & (unit < starts[i + 1]))(run)
+
+    products = max(plan.tiles(p) * len(weights_of(p)) for p in projections) * plan.panels
+    results = launch.launch(
+        "few_row_projections",
+        body,
+        grid=(pl.cdiv(starts[-1], plan.teams), plan.passes),
+        inputs={"x": x, "projections": list(projections)},
+        outputs={
+            name: jax.ShapeDtypeStruct((len(x), p.weight.shape[0]), p.dtype)
+            for p, own in zip(projections, names, strict=True)
+            for name in own
+        },
+        scratch={
+            "shares": plgpu.SMEM((plan.teams, products, plan.warpgroups, 4 * lanes.THREADS), jnp.float32),
+            "summed": plgpu.Barrier(num_arrivals=plan.warpgroups) if plan.warpgroups > 1 else None,
+        },
+        warpgroups=plan.teams * plan.warpgroups,
+    )
+    return list(results.values())
+
+
+def _block(
+    plan: Plan, refs: launch.Refs, projection: Projection, out_refs: list[Any], unit: jax.Array, pass_: jax.Array
+) -> None:
+    weights, first_row = weights_of(projection), pass_ * (plan.panels * PANEL)
+    tiles = [unit * plan.tiles(projection) + n for n in range(plan.tiles(projection))]
+    slabs = [(weight, tile) for tile in tiles for weight in weights]
+    group, team = (launch.warpgroup() if count > 1 else 0 for count in (plan.warpgroups, plan.teams))
+    shares = [refs.shares.at[team, n, group] for n in range(len(slabs) * plan.panels)]
+    for share in shares:
+        share[...] = lanes.full(0, jnp.float32, 4).reshape(-1)
+
+    @pl.loop(0, plan.strands // plan.warpgroups)
+    def _(n: jax.Array) -> None:
+        for share, acc in zip(shares, _strand(plan, refs.x, slabs, first_row, n + group), strict=True):
+            share[...] = plgpu.load(share, layout=plgpu.Layout.WG_STRIDED(share.shape, vec_size=4)) + acc.reshape(-1)
+
+    plgpu.commit_smem()
+    if plan.warpgroups > 1:
+        plgpu.barrier_arrive(refs.summed)
+        plgpu.barrier_wait(refs.summed)
+
+    @pl.when(group == 0)
+    def _() -> None:
+        for (n, tile), panel in itertools.product(enumerate(tiles), range(plan.panels)):
+            own = range(n * len(weights), (n + 1) * len(weights))
+            totals = [_total(refs.shares.at[team, slab * plan.panels + panel]) for slab in own]
+            _finish(projection, totals, out_refs, tile, first_row + panel * PANEL)
+
+
+def _strand(
+    plan: Plan, x_ref: Any, slabs: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, strand: jax.Array
+) -> list[jax.Array]:
+    """Each warp's share of the product of every slab, given as a weight and a tile of it, with every panel of x."""
+    rows, columns = x_ref.shape
+    warp, lane = lanes.warp_and_lane()
+    # Rows and tiles past the end repeat the last one, and their results are dropped.
+    x_rows = [jnp.minimum(first_row + panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
+    tiles = [lanes.full(jnp.minimum(tile, pl.cdiv(w.shape[0], TILE) - 1), jnp.int32) for w, tile in slabs]
+    formats = [stored(weight) for weight, _ in slabs]
+
+    def turn(n: jax.Array, accs: list[jax.Array]) -> list[jax.Array]:
+        block = (n * plan.strands + strand) * lanes.WARPS + warp
+        cursors = [Cursor(tile, block, lane, columns, columns % SPAN > 0) for tile in tiles]
+        fetched = [codec.fetch(refs, at) for (codec, refs), at in zip(formats, cursors, strict=True)]
+        column, has_step = cursors[0].column, cursors[0].has_step
+        xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, has_step(s)) for row in x_rows] for s in range(STEPS)]
+        fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
+        for x, *weights in zip(xs, *fragments, strict=True):
+            operands = zip(accs, itertools.product(weights, x), strict=True)
+            accs = [lanes.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in operands]
+        return accs
+
+    turns, _ = launch.divide(pl.cdiv(columns, SPAN) - strand + plan.strands - 1, plan.strands)
+    return lax.fori_loop(0, turns, turn, [lanes.full(0, jnp.float32, 4) for _ in range(len(slabs) * plan.panels)])
+
+
+def _total(shares: Any) -> jax.Array:
+    """Adds up the shares of one accumulator. Thread `i` gets register `i % 4` of lane `i // 4`."""
+
+    def of_warp(warp: int) -> jax.Array:
+        parts = (shares.at[group, pl.ds(warp * lanes.THREADS, lanes.THREADS)] for group in range(shares.shape[0]))
+        return functools.reduce(jnp.add, (plgpu.load(part, layout=lanes.layout(part.shape)) for part in parts))
+
+    return functools.reduce(jnp.add, map(of_warp, range(lanes.WARPS)))
+
+
+def _finish(
+    projection: Projection, totals: list[jax.Array], out_refs: list[Any], tile: jax.Array, first_row: jax.Array
+) -> None:
+    """The epilogue, on the output that `_total` gave each thread."""
+    thread, zero = lanes.thread_ids(), lanes.full(0, jnp.int32)
+    row = first_row + (thread >> 1 & 6) + (thread & 1)
+    column = tile * TILE + (thread >> 4) + (thread >> 1 & 1) * PAIRS
+    exists = (row < out_refs[0].shape[0]) & (column < out_refs[0].shape[1])
+    indices = {"N": (column, zero, 0), "B N": (row, column, 0), "B 1": (row, zero, 0)}
+    operands = [
+        lane_floats.load(ref, indices[axes], 1, exists)[0]
+        for ref, axes in zip(projection.operands, OPERANDS[projection.epilogue].values(), strict=True)
+    ]
+    results = finish(projection.epilogue, totals, operands, softplus_without_log1p)
+    for ref, value in zip(out_refs, results, strict=True):
+        lane_floats.store(ref, indices["B N"], [value], exists)

@@ -1,0 +1,104 @@
+"""One projection of a fused call: its weights, and what is done to its result."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern._weights.weight import Weight
+
+# Each epilogue's operands, with their axes: B for x's leading axes and N for the outputs.
+OPERANDS: dict[str | None, dict[str, str]] = {
+    None: {},
+    "sigmoid": {},
+    "decay_gate": {"a": "N", "dt": "N"},
+    "residual": {"hidden": "B N"},
+    "shared_expert": {"hidden": "B N", "moe": "B N", "gate": "B 1"},
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Projection:
+    """`y = weight·x`, or `y = silu(weight·x)·(up·x)` for a gate/up pair. The methods add an epilogue.
+
+        Projection(w_b).sigmoid()
+        Projection(w_a, dtype=jnp.float32).decay_gate(a, dt)
+        Projection(w_gate, w_up)
+
+    Attributes:
+        weight, up: `[N, K]`, each a `QuantizedWeight` or a dense array.
+        dtype: of the results; by default that of `x`. Until they are stored, they are float32.
+    """
+
+    weight: Weight
+    up: Weight | None = None
+    _: dataclasses.KW_ONLY
+    dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})
+    epilogue: str | None = dataclasses.field(default=None, metadata={"static": True})
+    operands: tuple[Any, ...] = ()
+
+    def sigmoid(self) -> Self:
+        """`sigmoid(y)`."""
+        return self._then("sigmoid")
+
+    def decay_gate(self, a: ArrayLike, dt: ArrayLike) -> Self:
+        """`a·softplus(y + dt)`, with `a` and `dt` `[N]`."""
+        return self._then("decay_gate", a, dt)
+
+    def residual(self, hidden: ArrayLike) -> Self:
+        """The pair `(hidden + y, y)`, with `hidden` `[..., N]`."""
+        return self._then("residual", hidden)
+
+    def shared_expert(self, hidden: ArrayLike, moe: ArrayLike, gate: ArrayLike) -> Self:
+        """The pair `(hidden + term, term)`, where `term = moe + gate·y`.
+
+        `hidden` and `moe` are `[..., N]`. `gate` is `[...]` or `[..., 1]`, and is used as it is: no sigmoid.
+        """
+        return self._then("shared_expert", hidden, moe, gate)
+
+    def _then(self, epilogue: str, *operands: ArrayLike) -> Self:
+        if self.epilogue is not None:
+            raise ValueError(f"the projection has the epilogue {self.epilogue} already; it can have only one")
+        return dataclasses.replace(self, epilogue=epilogue, operands=operands)
+
+
+def weights_of(projection: Projection) -> list[Weight]:
+    return [projection.weight] if projection.up is None else [projection.weight, projection.up]
+
+
+def result_count(projection: Projection) -> int:
+    return 2 if "hidden" in OPERANDS[projection.epilogue] else 1
+
+
+def finish(
+    epilogue: str | None,
+    products: Sequence[jax.Array],
+    operands: Sequence[jax.Array],
+    softplus: Callable[[jax.Array], jax.Array] = jax.nn.softplus,
+) -> list[jax.Array]:
+    """A projection's results from its one or two products. Elementwise, so that XLA and the kernel share it."""
+    y = products[0] if len(products) == 1 else products[0] * jax.nn.sigmoid(products[0]) * products[1]
+    match epilogue:
+        case "sigmoid":
+            return [jax.nn.sigmoid(y)]
+        case "decay_gate":
+            a, dt = operands
+            return [a * softplus(y + dt)]
+        case "residual":
+            return [operands[0] + y, y]
+        case "shared_expert":
+            hidden, moe, gate = operands
+            term = moe + gate * y
+            return [hidden + term, term]
+    return [y]
+
+
+def softplus_without_log1p(x: jax.Array) -> jax.Array:
+    """For Mosaic, which lacks it. Where `1 + e` would lose the digits of `e`, the series takes over."""
+    e = jnp.exp(-jnp.abs(x))
+    series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4))))
+    return jnp.maximum(x, 0) + jnp.where(e < 1 / 32, series, jnp.log(1 + e))
