@@ -1,0 +1,162 @@
+"""RMS norm and rotation of q and k in one launch.
+
+    y = x·rsqrt(mean(x²) + eps)·w        out[c] = y[c]·cos(θ) ± y[partner of c]·sin(θ)
+
+A team of up to 32 threads takes a few heads of one token, each thread the same adjacent channels
+(16 bytes where the sizes allow) of all of them, so that a sine and cosine serve several heads. The
+team sums the squares by shuffles. A partner channel in another thread is simply loaded again, from L1.
+The first blocks of the grid take q and the rest k. Nothing passes through shared memory.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._hopper import lane_floats, lanes, launch
+
+HEADS = 4  # For each team. It is enough to hide the trigonometry behind the memory traffic.
+MAX_RUNS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    channels: int
+    rotary: int
+    interleaved: bool
+
+    @property
+    def width(self) -> int:
+        """Adjacent channels in a thread. They are all rotated or none is, and all on one side of their pairs."""
+        return math.gcd(8, self.channels, self.rotary if self.interleaved else self.rotary // 2)
+
+    @property
+    def team(self) -> int:
+        return min(pl.next_power_of_2(self.channels // self.width), lanes.WARP)
+
+    @property
+    def runs(self) -> int:
+        """How many such runs of channels a thread has in each head."""
+        return pl.cdiv(self.channels, self.team * self.width)
+
+
+def obstacle(channels: int, rotary: int, interleaved: bool) -> str | None:
+    plan = _Plan(channels, rotary, interleaved)
+    if plan.width == 1:
+        return f"the head size is {channels} and rotary_dim {rotary}, and the kernel needs multiples of 2 and 4"
+    if plan.runs <= MAX_RUNS:
+        return None
+    most = MAX_RUNS * lanes.WARP * plan.width
+    return f"the head size is {channels}, and with rotary_dim {rotary} the kernel takes up to {most}"
+
+
+def norm_rope(
+    q: jax.Array,
+    k: jax.Array,
+    positions: jax.Array,
+    q_weight: jax.Array | None,
+    k_weight: jax.Array | None,
+    inv_freq: jax.Array,
+    *,
+    interleaved: bool,
+    eps: float,
+) -> tuple[jax.Array, jax.Array]:
+    """For q, k `[tokens, H, D]` and positions `[tokens]`."""
+    plan = _Plan(q.shape[-1], 2 * len(inv_freq), interleaved)
+    teams = lanes.THREADS // plan.team
+    q_blocks, k_blocks = (pl.cdiv(len(x) * pl.cdiv(x.shape[1], HEADS), teams) for x in (q, k))
+
+    def body(refs: launch.Refs, block: jax.Array) -> None:
+        rotate = functools.partial(_rotate_heads, plan, eps, refs.positions, refs.inv_freq)
+        pl.when(block < q_blocks)(lambda: rotate(block, refs.q, refs.q_weight, refs.new_q))
+        pl.when(block >= q_blocks)(lambda: rotate(block - q_blocks, refs.k, refs.k_weight, refs.new_k))
+
+    results = launch.launch(
+        "qk_norm_rope",
+        body,
+        grid=(q_blocks + k_blocks,),
+        inputs=dict(q=q, k=k, positions=positions, inv_freq=inv_freq, q_weight=q_weight, k_weight=k_weight),
+        outputs={"new_q": jax.ShapeDtypeStruct(q.shape, q.dtype), "new_k": jax.ShapeDtypeStruct(k.shape, k.dtype)},
+        approx_math=False,  # The fast sine is only good for small angles.
+    )
+    return results["new_q"], results["new_k"]
+
+
+def _rotate_heads(
+    plan: _Plan, eps: float, positions_ref: Any, freq_ref: Any, block: jax.Array, x_ref: Any, w_ref: Any, out_ref: Any
+) -> None:
+    tokens, heads, channels = x_ref.shape
+    thread, zero, groups = lanes.thread_ids(), lanes.full(0, jnp.int32), jnp.int32(pl.cdiv(heads, HEADS))
+    team = block * (lanes.THREADS // plan.team) + lax.div(thread, jnp.int32(plan.team))
+    token, first_head = lax.div(team, groups), lax.rem(team, groups) * HEADS
+    position = lanes.load(positions_ref, (token, zero, 0), 4, token < tokens).astype(jnp.int32)
+    runs = [
+        _Run.make(plan, ((thread & plan.team - 1) + i * plan.team) * plan.width, position, freq_ref, w_ref)
+        for i in range(plan.runs)
+    ]
+
+    def place(head: int, channel: jax.Array, on: jax.Array) -> tuple[lanes.Index, jax.Array]:
+        exists = on & (token < tokens) & (first_head < heads - head)
+        return (token, first_head * channels + channel, head * channels), exists
+
+    def load(head: int, channel: jax.Array, on: jax.Array) -> jax.Array:
+        index, exists = place(head, channel, on)
+        return lanes.stack(lane_floats.load(x_ref, index, plan.width, exists))
+
+    def load_both(head: int, run: _Run) -> tuple[jax.Array, jax.Array]:
+        own = load(head, run.channel, run.channel < channels)
+        return own, _swap_neighbours(own) if plan.interleaved else load(head, run.partner, run.channel < plan.rotary)
+
+    # All loads come before the first store, which the compiler would not move them across.
+    loaded = [[load_both(head, run) for run in runs] for head in range(min(heads, HEADS))]
+    for head, values in enumerate(loaded):
+        if w_ref is not None:
+            squares = functools.reduce(jnp.add, lanes.columns(functools.reduce(jnp.add, (x * x for x, _ in values))))
+            for level in range(plan.team.bit_length() - 1):
+                squares += lanes.exchange(squares, 1 << level)
+            scale = lanes.stack([lax.rsqrt(squares * (1 / channels) + eps)] * plan.width)
+        for run, (x, partner) in zip(runs, values, strict=True):
+            y = x * run.own_factor + partner * run.partner_factor
+            index, exists = place(head, run.channel, run.channel < channels)
+            lane_floats.store(out_ref, index, lanes.columns(y if w_ref is None else y * scale), exists)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Adjacent channels of a thread: where they and their partners start, and what multiplies each."""
+
+    channel: jax.Array
+    partner: jax.Array
+    own_factor: jax.Array
+    partner_factor: jax.Array
+
+    @classmethod
+    def make(cls, plan: _Plan, channel: jax.Array, position: jax.Array, freq_ref: Any, w_ref: Any) -> "_Run":
+        half, width, zero, rotated = plan.rotary // 2, plan.width, lanes.full(0, jnp.int32), channel < plan.rotary
+        partner = jnp.where(channel < half, channel + half, channel - half)
+        # Past the rotary channels the frequency loads as 0, which rotates nothing.
+        if plan.interleaved:
+            pairs = lane_floats.load(freq_ref, (channel >> 1, zero, 0), width // 2, rotated)
+            signed = [f for freq in pairs for f in (-freq, freq)]
+        else:
+            freqs = lane_floats.load(freq_ref, (jnp.minimum(channel, partner), zero, 0), width, rotated)
+            signed = [jnp.where(channel < half, -freq, freq) for freq in freqs]
+        angles = lanes.stack([position.astype(jnp.float32)] * width) * lanes.stack(signed)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        if w_ref is None:
+            return cls(channel, partner, cos, sin)
+        own = lanes.stack(lane_floats.load(w_ref, (channel, zero, 0), width, channel < plan.channels))
+        if plan.interleaved:
+            return cls(channel, partner, cos * own, sin * _swap_neighbours(own))
+        other = lanes.stack(lane_floats.load(w_ref, (partner, zero, 0), width, rotated))
+        return cls(channel, partner, cos * own, sin * other)
+
+
+def _swap_neighbours(x: jax.Array) -> jax.Array:
+    values = lanes.columns(x)
+    return lanes.stack([values[i ^ 1] for i in range(len(values))])
