@@ -4,4 +4,5 @@
 SUITES = [
     "benchmarks.delta_rule",
     "benchmarks.paged",
+    "benchmarks.weights",
 ]

@@ -8,22 +8,37 @@ from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
 from jaxkern._paged.cache import PagedKVCache, append_kv, copy_pages, gather_kv, kv_slots
 from jaxkern._paged.config import PagedAttentionConfig
 from jaxkern._paged.merge import merge_attention
+from jaxkern._rope.api import ROPE_RESIDUALS, qk_norm_rope
+from jaxkern._weights.api import PROJECTION_RESIDUALS, fused_projections, quantized_matmul
+from jaxkern._weights.config import ProjectionConfig
+from jaxkern._weights.gguf_file import load_gguf
+from jaxkern._weights.projection import Projection
+from jaxkern._weights.weight import QuantizedWeight
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DELTA_RULE_RESIDUALS",
     "PAGED_ATTENTION_RESIDUALS",
+    "PROJECTION_RESIDUALS",
+    "ROPE_RESIDUALS",
     "DeltaRuleConfig",
     "FallbackWarning",
     "PagedAttentionConfig",
     "PagedKVCache",
+    "Projection",
+    "ProjectionConfig",
+    "QuantizedWeight",
     "append_kv",
     "copy_pages",
+    "fused_projections",
     "gated_delta_rule",
     "gather_kv",
     "kv_slots",
+    "load_gguf",
     "merge_attention",
     "paged_attention",
+    "qk_norm_rope",
+    "quantized_matmul",
     "ragged_gated_delta_rule",
 ]

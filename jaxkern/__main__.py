@@ -19,6 +19,8 @@ from jaxkern._common.demo import Demo
 OPERATIONS = {
     "delta_rule": "jaxkern._delta_rule.demo",
     "paged": "jaxkern._paged.demo",
+    "weights": "jaxkern._weights.demo",
+    "rope": "jaxkern._rope.demo",
 }
 
 

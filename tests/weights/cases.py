@@ -1,0 +1,37 @@
+"""Random weights, each beside its values as worked out without the library."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxkern._weights import samples
+from jaxkern._weights.weight import GGUF_TYPES
+from reference import projections as reference
+
+
+def values(format, *sources):
+    if format in GGUF_TYPES:
+        gguf = pytest.importorskip("gguf")
+        return gguf.dequantize(sources[0], gguf.GGMLQuantizationType[format])
+    return reference.fp8_values(*sources) if format == "FP8" else reference.int4_values(*sources)
+
+
+def normal(seed, *shape, dtype="bfloat16", scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(jnp.dtype(dtype))
+
+
+@functools.cache
+def weight(format, rows, columns, seed=0, group=128):
+    """A weight and its float32 values. A dtype's name for `format` gives a dense one."""
+    if format not in samples.FORMATS:
+        dense = normal(1000 + seed, rows, columns, dtype=format, scale=columns**-0.5)
+        return jnp.asarray(dense), dense.astype(np.float32)
+    sources = samples.sources(format, rows, columns, seed=seed, group=group)
+    return samples.build(format, *sources), values(format, *sources)
+
+
+def on_gpu(*case):
+    """A case that would take too long to interpret."""
+    return pytest.param(*case, marks=pytest.mark.gpu)
