@@ -27,7 +27,8 @@ def test_float16_batch_without_a_state(implementation):
 
 @pytest.mark.parametrize("tokens", [sweep(1), sweep(63), sweep(65), sweep(200)])
 def test_any_length(implementation, tokens):
-    check(implementation, inputs((1, tokens)))
+    """Several rows, or for one token dbeta would be a single sum, whose relative error has no bound."""
+    check(implementation, inputs((8, tokens)))
 
 
 @pytest.mark.parametrize("tokens", [1, 63, 65, 200])
