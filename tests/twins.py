@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._hopper import masks, mma, strips, tiles, windows
+from tests.moba import twins as moba
 from tests.paged import twins as paged
 
 
@@ -114,6 +115,7 @@ TWINS = {
     mma: {"issue": _issue, "wait": lambda accumulators, later: list(accumulators)},
     windows: {"load": _load_window, "store": _store_window},
     **paged.TWINS,
+    **moba.TWINS,
 }
 
 

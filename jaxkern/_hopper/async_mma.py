@@ -40,9 +40,16 @@ def _address(tile: Any) -> Any:
     return ptx.raw((ptx.shared_address(tile) & 0x3FFFF) >> 4)
 
 
-def start(a: jax.Array | Ref, b: Ref, onto: jax.Array | Running | None = None, *, transpose_b: bool = False) -> Running:
+def start(
+    a: jax.Array | Ref,
+    b: Ref,
+    onto: jax.Array | Running | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Running:
     """Starts `onto + a @ b`. `b` is a tile of shared memory; `a` is one too, or is in registers."""
-    (rows, depth), width = a.shape, b.shape[0 if transpose_b else 1]
+    (rows, depth), width = a.shape[:: -1 if transpose_a else 1], b.shape[0 if transpose_b else 1]
     assert rows == 64 and depth == b.shape[1 if transpose_b else 0] and a.dtype == b.dtype
     in_memory, count, kind = hasattr(a, "transforms"), width // 2, "bf16" if b.dtype == jnp.bfloat16 else "f16"
     result = plgpu.ShapeDtypeStruct((rows, width), jnp.dtype(jnp.float32), plgpu.Layout.WGMMA)
@@ -55,11 +62,11 @@ def start(a: jax.Array | Ref, b: Ref, onto: jax.Array | Running | None = None, *
         for step in range(depth // 16):
             lines.append(_describe("b", first + len(left), b, step, along_rows=not transpose_b))
             if in_memory:
-                lines.append(_describe("a", first, a, step, along_rows=False))
-            source, flags = ("a", "1, 1, 0") if in_memory else (ptx.operands(first + 4 * step, 4), "1, 1")
+                lines.append(_describe("a", first, a, step, along_rows=transpose_a))
+            source, flags = ("a", f", {int(transpose_a)}") if in_memory else (ptx.operands(first + 4 * step, 4), "")
             lines.append(
                 f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {ptx.operands(0, count)}, {source}, b,"
-                f" {int(bool(initial or step))}, {flags}, {int(not transpose_b)};"
+                f" {int(bool(initial or step))}, 1, 1{flags}, {int(not transpose_b)};"
             )
         text = "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
         words = ptx.asm(text, [*initial, *left, _address(b)], [ptx.f32()] * count, in_place=len(initial))

@@ -13,13 +13,13 @@ from jaxkern._attention import roles
 from jaxkern._hopper import async_mma, rows
 
 
-def start(a, b, onto=None, *, transpose_b=False):
+def start(a, b, onto=None, *, transpose_a=False, transpose_b=False):
     """Reads its operands only when waited for, so that releasing one too early is a race."""
 
     @functools.cache
     def product():
         right = b[...].T if transpose_b else b[...]
-        result = jnp.dot(a[...], right, preferred_element_type=jnp.float32)
+        result = jnp.dot(a[...].T if transpose_a else a[...], right, preferred_element_type=jnp.float32)
         plgpu.commit_smem()  # These reads stand in for the tensor cores', which need no fence before TMA refills.
         return result if onto is None else result + (finish(onto) if isinstance(onto, async_mma.Running) else onto)
 
