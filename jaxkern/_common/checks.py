@@ -54,6 +54,14 @@ class Shapes:
             x = x.clip(np.array(max(_INT32.min, np.iinfo(x.dtype).min), x.dtype), np.array(_INT32.max, x.dtype))
         return jnp.asarray(x.astype(np.int32))
 
+    def segment_ids(self, name: str, x: Any, pattern: str) -> jax.Array:
+        """`x` as int32. Wider ids are renumbered, since narrowing could make two documents one."""
+        ids = self.integers(name, x, pattern)
+        if not np.can_cast(ids.dtype, np.int32):
+            xp = np if isinstance(ids, np.ndarray) else jnp
+            ids = xp.where(ids < 0, -1, xp.cumsum(ids != xp.roll(ids, 1, axis=-1), axis=-1, dtype=np.int32))
+        return jnp.asarray(ids.astype(np.int32))
+
     def match(self, name: str, shape: tuple[int, ...], pattern: str) -> None:
         axes = pattern.split()
         starred = bool(axes) and axes[0].startswith("*")
@@ -96,7 +104,7 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def integer(name: str, value: Any, minimum: int = 1) -> int:
+def integer(name: str, value: Any, minimum: float = 1) -> int:
     """A static integer of at least `minimum`."""
     value = _python_scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

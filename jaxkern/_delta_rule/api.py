@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -59,7 +58,7 @@ def gated_delta_rule(
     q, k, v, g, beta = _tokens(shapes, "*B T", q, k, v, g, beta)
     first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
-        segment_ids = _documents(shapes.integers("segment_ids", segment_ids, "*B T"))
+        segment_ids = shapes.segment_ids("segment_ids", segment_ids, "*B T")
     options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
@@ -146,14 +145,6 @@ def _tokens(
     wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
     g, beta = shapes.floats("g", g, f"{lead} Hv"), shapes.floats("beta", beta, f"{lead} Hv")
     return q, k, v, g.astype(wide), beta.astype(wide)
-
-
-def _documents(ids: Array | np.ndarray) -> Array:
-    """Segment ids as int32. Wider ones are renumbered, since narrowing could make two documents one."""
-    if not np.can_cast(ids.dtype, np.int32):
-        xp = np if isinstance(ids, np.ndarray) else jnp
-        ids = xp.where(ids < 0, -1, xp.cumsum(ids != xp.roll(ids, 1, axis=-1), axis=-1, dtype=np.int32))
-    return jnp.asarray(ids.astype(np.int32))
 
 
 def _options(

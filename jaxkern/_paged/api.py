@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxkern._attention.scale import fold_scale
 from jaxkern._common import checks, device, dispatch, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._paged import xla
@@ -90,7 +91,7 @@ def paged_attention(
     bounds = shapes.indices("cu_q_lens", cu_q_lens, f"*B {shapes['S'] + 1}") if ragged else None
     offsets = None if q_offsets is None else shapes.indices("q_offsets", q_offsets, per_sequence)
     sinks = None if sinks is None else shapes.floats("sinks", sinks, "Hq")
-    tokens, q_heads, dim = q.shape[-3:]
+    tokens, q_heads, _ = q.shape[-3:]
     if q_heads % cache.num_kv_heads:
         raise ValueError(f"q has {q_heads} heads; it should have a multiple of the cache's {cache.num_kv_heads}")
     if shapes["pages"] * cache.page_size > FAR:
@@ -99,17 +100,11 @@ def paged_attention(
     if longest < tokens and not ragged:
         raise ValueError(f"max_q_len is {max_q_len}; without cu_q_lens it should be at least T = {tokens}")
 
-    # The kernels fold a static, positive scale into their exponent. Any other goes into q.
-    if isinstance(scale, jax.core.Tracer):
-        scale = shapes.floats("scale", scale * 1.0, "")
-    elif scale is not None:
-        scale = checks.number("scale", scale)
-    if scale is not None and not (isinstance(scale, float) and scale > 0):
-        q, scale = _scaled(q, scale), 1.0
+    q, scale = fold_scale(q, scale)
     options = Options(
         causal=checks.flag("causal", causal),
         window=None if window is None else min(checks.integer("window", window), FAR),
-        scale=dim**-0.5 if scale is None else scale,
+        scale=scale,
         soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
         max_q_len=longest,
         ragged=ragged,
@@ -122,19 +117,6 @@ def paged_attention(
     tuning = launch.Tuning(config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys)
     out, lse = _run(q, cache, sinks, table, lengths, bounds, offsets, choice=choice, options=options, tuning=tuning)
     return (out, lse) if return_lse else out
-
-
-@jax.custom_jvp
-def _scaled(q: jax.Array, scale: Any) -> jax.Array:
-    return (q.astype(jnp.promote_types(q.dtype, jnp.float32)) * scale).astype(q.dtype)
-
-
-@_scaled.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple:
-    (q, scale), (dq, d_scale) = primals, tangents
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    finite = jnp.where(jnp.isfinite(q), q, 0).astype(wide)  # NaN in padding rows must not reach the scale's gradient.
-    return _scaled(q, scale), (dq.astype(wide) * scale + finite * d_scale).astype(q.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "options", "tuning"))
