@@ -1,0 +1,1 @@
+"""Attention over contiguous keys, of which each query sees one range."""

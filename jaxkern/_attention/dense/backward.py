@@ -1,0 +1,108 @@
+"""The dense backward kernel: one tile of one KV head's keys a block, computed as `gradients` describes.
+
+The producer streams the band of queries that see the tile, for each query head of the group. dK and dV are complete
+when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention import gradients, roles
+from jaxkern._attention.dense.bands import Bands, rows_of
+from jaxkern._attention.gradients import PANEL, STEP_ROWS, KeyTile, Queries
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._attention.softmax import zeros
+from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._hopper import scattered
+from jaxkern._hopper.launch import Refs, divide, launch
+
+
+def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scale: float) -> tuple[jax.Array, ...]:
+    """`(dq, dk, dv)`. All inputs have to be finite, seen or not."""
+    (batch_size, tokens, heads, dim), dtype, kv_heads = queries.q.shape, k.dtype, k.shape[2]
+    group, tile = heads // kv_heads, KeyTile.widest(dim)
+    bands = Bands.of(seen_by, tile.keys, STEP_ROWS)
+    staged_width = PANEL if dim == tile.width else PANEL // 2  # What shared memory has room for.
+
+    def body(refs: Refs, batch: jax.Array, kv_head: jax.Array, index: jax.Array) -> None:
+        first_step, steps = refs.bands.steps[batch, index, 0], refs.bands.steps[batch, index, 1] * group
+
+        def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """A step's first query, and its head."""
+            along, member = divide(jnp.int32(step), group)
+            return pl.multiple_of((first_step + along) * STEP_ROWS, STEP_ROWS), kv_head * group + member
+
+        def produce() -> None:
+            @pl.when(steps > 0)
+            def _() -> None:
+                at = batch, pl.ds(index * tile.keys, tile.keys), pl.ds(kv_head * dim, dim)
+                plgpu.copy_gmem_to_smem(refs.k.at[at], refs.k_tile, refs.keys_ready)
+                plgpu.copy_gmem_to_smem(refs.v.at[at], refs.v_tile, refs.keys_ready)
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                (first, head), slot = locate(step), refs.steps.reserve(step)
+                rows = pl.ds(first, STEP_ROWS)
+                places = [(batch, rows, pl.ds(head * dim, dim))] * 2 + [(batch, head, rows)] * 2
+                for source, at, target in zip(refs.queries, places, refs.steps.buffers, strict=True):
+                    plgpu.copy_gmem_to_smem(source.at[at], target.at[slot], refs.steps.full.at[slot])
+
+            refs.steps.drain(steps)
+
+        def consume(warpgroup: jax.Array) -> None:
+            own_key, own_column = tile.share(warpgroup)
+            first_key = index * tile.keys + own_key
+            mask = refs.bands.mask(batch, first_key)
+
+            def emit(place: tuple, columns: Any, dq: jax.Array) -> None:
+                first, head = place
+                staged = refs.staged.at[warpgroup]
+                for left in range(0, PANEL, staged_width):
+                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                    staged[...] = dq[:, left : left + staged_width]
+                    plgpu.commit_smem()
+                    target = pl.ds(first, STEP_ROWS), pl.ds(head * dim + columns.start + left, staged_width)
+                    scattered.add_tile(staged, refs.dq.at[batch, *target])
+
+            def accumulate() -> tuple[jax.Array, jax.Array]:
+                masked = lambda step, weights: mask(weights, locate(step)[0], 0.0)
+                return gradients.accumulate(refs, tile, scale, warpgroup, steps, mask=masked, locate=locate, emit=emit)
+
+            results = lax.cond(steps > 0, accumulate, lambda: (zeros(WARPGROUP_ROWS, tile.width),) * 2)
+            for ref, result in zip((refs.dk, refs.dv), results, strict=True):
+                rows = rows_of(batch, first_key, kv_head, k.shape)
+                scattered.store(ref.at[:, pl.ds(own_column, tile.width)], rows, result)
+            plgpu.wait_smem_to_gmem(0)
+
+        roles.specialize(tile.consumers, consume, produce)
+
+    wide = lambda x, multiple: pad_tokens(x.reshape(*x.shape[:2], -1), multiple)
+    matrices = [wide(x, STEP_ROWS) for x in queries[:2]]
+    vectors = [pad_tokens(x, STEP_ROWS).mT for x in queries[2:]]
+    dq = jax.new_ref(jnp.zeros(matrices[0].shape, jnp.float32))
+    swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    results = launch(
+        "attention_backward",
+        body,
+        grid=(batch_size, kv_heads, bands.steps.shape[1]),
+        inputs={
+            "queries": Queries(*matrices, *vectors),
+            "k": wide(k, tile.keys),
+            "v": wide(v, tile.keys),
+            "bands": bands,
+            "dq": dq,
+        },
+        outputs=dict.fromkeys(("dk", "dv"), jax.ShapeDtypeStruct((k.size // dim, dim), dtype)),
+        scratch={
+            "staged": plgpu.SMEM((tile.consumers, STEP_ROWS, staged_width), jnp.float32, transforms=swizzled),
+            **tile.scratch(dtype, key_arrivals=2, query_arrivals=len(queries)),
+        },
+        warpgroups=tile.consumers + 1,
+    )
+    total = (jax.freeze(dq)[:, :tokens] * scale).astype(dtype)
+    return total.reshape(queries.q.shape), results["dk"].reshape(k.shape), results["dv"].reshape(k.shape)

@@ -1,0 +1,55 @@
+"""The band of tiles that a tile of rows meets. Rows are queries in the forward kernel and keys in the backward."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._attention.softmax import keep_columns
+from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._hopper import rows as by_row
+from jaxkern._hopper import scattered
+
+
+class Bands(NamedTuple):
+    """For a batch, as arrays or as a kernel's references."""
+
+    ranges: Ranges  # [B, rows]: the columns that each row meets.
+    steps: Any  # [B, tiles, 2]: the first tile of columns that any of a tile's rows meets, and how many there are.
+    common: Any  # [B, rows / 64, 2]: the columns that all of a warpgroup's rows meet.
+
+    @staticmethod
+    def of(ranges: Ranges, rows: int, columns: int) -> "Bands":
+        """For tiles of `rows` by `columns`."""
+        ranges = Ranges(*(pad_tokens(jnp.where(ranges.any, x, 0), rows) for x in ranges))
+        cut = lambda x, size: x.reshape(len(x), -1, size)
+        end = pl.cdiv(cut(ranges.high, rows).max(2), jnp.int32(columns))
+        first = jnp.minimum(cut(jnp.where(ranges.any, ranges.low, 2**31 - 1), rows).min(2) // columns, end)
+        common = cut(ranges.low, WARPGROUP_ROWS).max(2), cut(ranges.high, WARPGROUP_ROWS).min(2)
+        return Bands(ranges, jnp.stack([first, end - first], 2), jnp.stack(common, 2))
+
+    def mask(self, batch: jax.Array, first_row: jax.Array) -> "Mask":
+        """In a kernel: for the 64 rows from `first_row`."""
+        ranges = Ranges(*(by_row.gather(ref.at[batch], scattered.numbers(first_row)) for ref in self.ranges))
+        group = lax.div(first_row, jnp.int32(WARPGROUP_ROWS))
+        return Mask(ranges, Ranges(self.common[batch, group, 0], self.common[batch, group, 1]))
+
+
+class Mask(NamedTuple):
+    rows: Ranges
+    common: Ranges
+
+    def __call__(self, values: jax.Array, first_column: jax.Array, fill: float) -> jax.Array:
+        """`fill` outside each row's range. Most tiles lie inside all of them, and skip the work."""
+        whole = (first_column >= self.common.low) & (first_column + values.shape[1] <= self.common.high)
+        masked = lambda: keep_columns(values, self.rows.low - first_column, self.rows.high - first_column, fill)
+        return lax.cond(whole, lambda: values, masked)
+
+
+def rows_of(batch: jax.Array, first_token: jax.Array, head: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """In a kernel: 64 tokens' rows of an array `[B, T, H, D]` seen as `[B · T · H, D]`; −1 past the last token."""
+    token = scattered.numbers(first_token)
+    return jnp.where(token < shape[1], (batch * shape[1] + token) * shape[2] + head, -1)

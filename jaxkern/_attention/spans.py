@@ -1,0 +1,103 @@
+"""Which queries see which keys, where each query sees one range of keys: documents, causality and windows."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Ranges(NamedTuple):
+    """`[low, high)` for each token."""
+
+    low: jax.Array
+    high: jax.Array
+
+    @property
+    def any(self) -> jax.Array:
+        return self.low < self.high
+
+
+@dataclasses.dataclass(frozen=True)
+class Spans:
+    """A batch of rows of keys, cut into spans that do not see each other, and where its queries sit among them."""
+
+    start: jax.Array  # [B, T]: of each key's span.
+    end: jax.Array  # 0 for padding.
+    offset: jax.Array  # [B, 1]: the first query's position, which may be negative.
+    queries: int
+    padded: bool  # Whether any key can be padding.
+    causal: bool = True
+    window: int | None = None
+
+    @staticmethod
+    def of(q: jax.Array, k: jax.Array, segment_ids: jax.Array | None, kv_lens: jax.Array | None) -> "Spans":
+        """A span for each document, seen causally."""
+        (batch, keys), queries = k.shape[:2], q.shape[1]
+        key = lax.broadcasted_iota(jnp.int32, (batch, keys), 1)
+        length = jnp.full((batch, 1), keys, jnp.int32) if kv_lens is None else kv_lens.clip(0, keys)[:, None]
+        start, end, real = jnp.zeros_like(key), length, key < length
+        if segment_ids is not None:
+            changes = segment_ids[:, 1:] != segment_ids[:, :-1]
+            start = lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), key, 0), axis=1)
+            end = lax.cummin(jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), key + 1, length), axis=1, reverse=True)
+            end, real = jnp.minimum(end, length), real & (segment_ids >= 0)
+        padded = segment_ids is not None or kv_lens is not None
+        return Spans(start, jnp.where(real, end, 0), length - queries, queries, padded)
+
+    def within_blocks(self, size: int) -> "Spans":
+        """Each span cut into blocks. The window hides nothing more, but tells how far back a query can see."""
+        start = self._key - (self._key - self.start) % size
+        return dataclasses.replace(self, start=start, end=jnp.minimum(self.end, start + size), window=size)
+
+    @property
+    def _key(self) -> jax.Array:
+        return lax.broadcasted_iota(jnp.int32, self.start.shape, 1)
+
+    @property
+    def position(self) -> jax.Array:
+        """`[B, Tq]`."""
+        return self.offset + jnp.arange(self.queries, dtype=jnp.int32)
+
+    def keys_seen(self) -> Ranges:
+        """By each query; `[0, 0)` for padding."""
+        position = self.position
+        low, high = (jnp.take_along_axis(x, position.clip(0), 1, mode="clip") for x in (self.start, self.end))
+        real = (position >= 0) & (high > 0)
+        if self.causal:
+            high = position + 1
+        if self.window is not None:
+            low = jnp.maximum(low, position + 1 - self.window)
+        return Ranges(jnp.where(real, low, 0), jnp.where(real, high, 0))
+
+    def seen_by(self) -> Ranges:
+        """The queries that see each key."""
+        low = self._key if self.causal else self.start
+        high = self.end if self.window is None else jnp.minimum(self.end, self._key + self.window)
+        return Ranges(*((x - self.offset).clip(0, self.queries) for x in (low, high)))
+
+    def reach(self, queries: int) -> int:
+        """How many keys a run of `queries` queries can see between them."""
+        keys = self.start.shape[1]
+        return min(keys, queries + self.window - 1) if self.causal and self.window is not None else keys
+
+    def first_in_reach(self, first_query: jax.Array | int, queries: int) -> jax.Array:
+        """`[B]`: where those keys start."""
+        reach = self.reach(queries)
+        return (self.offset[:, 0] + first_query + queries - reach).clip(0, self.start.shape[1] - reach)
+
+
+def take_runs(x: jax.Array, first: jax.Array, length: int) -> jax.Array:
+    """`x[b, first[b] : first[b] + length]` for each row `b`."""
+    return x if length == x.shape[1] else jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, length))(x, first)
+
+
+def keep_tokens(x: jax.Array, keep: jax.Array) -> jax.Array:
+    """`x [B, T, ...]` with zeros for the tokens that are not kept, whatever they hold."""
+    return jnp.where(jnp.expand_dims(keep, range(2, x.ndim)), x, 0)
+
+
+def pad_tokens(x: jax.Array, multiple: int) -> jax.Array:
+    """`x [B, T, ...]` with zeros up to a multiple of tokens."""
+    return jnp.pad(x, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)])
