@@ -1,9 +1,12 @@
 """Fast kernels for hybrid language models, as pure functions on JAX arrays."""
 
+from jaxkern._attention.api import ATTENTION_RESIDUALS, attention
 from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.forms import DELTA_RULE_RESIDUALS
+from jaxkern._moba.api import MOBA_BLOCKS, moba_attention, moba_select, moba_weights
+from jaxkern._moba.config import MobaConfig
 from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
 from jaxkern._paged.cache import PagedKVCache, append_kv, copy_pages, gather_kv, kv_slots
 from jaxkern._paged.config import PagedAttentionConfig
@@ -18,18 +21,22 @@ from jaxkern._weights.weight import QuantizedWeight
 __version__ = "0.1.0"
 
 __all__ = [
+    "ATTENTION_RESIDUALS",
     "DELTA_RULE_RESIDUALS",
+    "MOBA_BLOCKS",
     "PAGED_ATTENTION_RESIDUALS",
     "PROJECTION_RESIDUALS",
     "ROPE_RESIDUALS",
     "DeltaRuleConfig",
     "FallbackWarning",
+    "MobaConfig",
     "PagedAttentionConfig",
     "PagedKVCache",
     "Projection",
     "ProjectionConfig",
     "QuantizedWeight",
     "append_kv",
+    "attention",
     "copy_pages",
     "fused_projections",
     "gated_delta_rule",
@@ -37,6 +44,9 @@ __all__ = [
     "kv_slots",
     "load_gguf",
     "merge_attention",
+    "moba_attention",
+    "moba_select",
+    "moba_weights",
     "paged_attention",
     "qk_norm_rope",
     "quantized_matmul",

@@ -21,6 +21,7 @@ OPERATIONS = {
     "paged": "jaxkern._paged.demo",
     "weights": "jaxkern._weights.demo",
     "rope": "jaxkern._rope.demo",
+    "moba": "jaxkern._moba.demo",
 }
 
 

@@ -1,0 +1,206 @@
+"""`moba_select`, `moba_attention` and `moba_weights`: their checks and their choice of implementation."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from jaxkern._attention import api as attention
+from jaxkern._attention.api import Inputs
+from jaxkern._attention.dense import launch as dense
+from jaxkern._attention.scale import fold_scale
+from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common.layout import Layout
+from jaxkern._moba import xla
+from jaxkern._moba.blocks import Blocks, most_earlier
+from jaxkern._moba.config import MobaConfig
+from jaxkern._moba.mosaic import launch, route
+
+MOBA_BLOCKS = "moba_blocks"
+
+_LAYOUT = Layout(attention.INPUTS, outputs=(attention.TOKENS,))
+
+
+def moba_select(
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    block_size: int,
+    top_k: int | None,
+    segment_ids: ArrayLike | None = None,
+    kv_lens: ArrayLike | None = None,
+    implementation: dispatch.Implementation | None = None,
+) -> jax.Array:
+    """For each query and query head, the `top_k` earlier blocks with the largest `q · mean(block's keys)`.
+
+    Ties go to the lower index. The arguments are those of `moba_attention`.
+
+    Returns:
+        int32 `[B, Tq, Hq, top_k]`, in any order, with −1 where there are fewer. Blocks count from the first token of
+        the query's document. A `top_k` of `None` or ≤ 0 gives all earlier blocks, in `(T − 1) // block_size` places.
+    """
+    inputs = Inputs.checked(checks.Shapes(), q, k, segment_ids, kv_lens)
+    size, top_k, slots = _options(inputs, block_size, top_k)
+    top_k = top_k or slots
+    obstacle = dispatch.needs_16_bits("q", inputs.q) or launch.obstacle(inputs.q, size, top_k)
+    choice = dispatch.choose("moba_select", implementation, obstacle if top_k < slots else None)
+    return _select(inputs, choice=choice, size=size, top_k=top_k)
+
+
+def moba_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    block_size: int,
+    top_k: int | None,
+    scale: float | jax.Array | None = None,
+    segment_ids: ArrayLike | None = None,
+    kv_lens: ArrayLike | None = None,
+    blocks: ArrayLike | None = None,
+    return_lse: bool = False,
+    implementation: dispatch.Implementation | None = None,
+    config: MobaConfig | None = None,
+) -> Any:
+    """Each query attends causally within its own block, and to the earlier blocks that `moba_select` picks for it.
+
+    Differentiable in `q`, `k` and `v`, with the selection held fixed. Query head `h` reads KV head `h // (Hq / Hkv)`.
+
+    Args:
+        q: `[B, Tq, Hq, D]`, with `Tq ≤ T`: the last tokens, or those that end at `kv_lens`.
+        k: `[B, T, Hkv, D]`, cast to `q`'s dtype.
+        v: like `k`.
+        block_size: keys in a block.
+        top_k: earlier blocks for each query, not counting its own. `None` or ≤ 0 is dense causal attention.
+        scale: multiplies `q·k` in the softmax, but not in the routing; `D**-0.5` by default.
+        segment_ids: `[B, T]`. A document is a run of equal ids, and a negative id is padding.
+        kv_lens: `[B]`, how many keys are real; clipped to `[0, T]`.
+        blocks: `[B, Tq, Hq, top_k]`, a selection to use instead. What is not an earlier block is ignored, and repeats
+            count once. With a `top_k` of `None` or ≤ 0, its last axis may have any size.
+        return_lse: also return the log of each softmax's denominator.
+        implementation: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
+        config: overrides the kernels' heuristics.
+
+    Returns:
+        `out`, like `q`; or `(out, lse)`, with a float32 `lse` `[B, Tq, Hq]`. Padding gives 0 and −inf.
+    """
+    shapes = checks.Shapes()
+    inputs = Inputs.checked(shapes, q, k, segment_ids, kv_lens)
+    size, top_k, slots = _options(inputs, block_size, top_k)
+    inputs = inputs._replace(v=shapes.floats("v", v, "*B T Hkv D"), blocks=_given(shapes, blocks, top_k))
+    scaled, scale = fold_scale(inputs.q, scale)
+    return_lse = checks.flag("return_lse", return_lse)
+    config = MobaConfig() if config is None else checks.instance("config", config, MobaConfig)
+
+    count = (top_k or slots) if blocks is None else inputs.blocks.shape[-1]
+    is_dense = not slots or (blocks is None and count >= slots)
+    obstacle = dense.obstacle(scaled) if is_dense else launch.obstacle(scaled, size, count)
+    choice = dispatch.choose("moba_attention", implementation, dispatch.needs_16_bits("q", scaled) or obstacle)
+    if is_dense:
+        inputs = inputs._replace(q=scaled, blocks=None)
+        out, lse = attention.dense(inputs, choice=choice, scale=scale, causal=True, window=None)
+    else:
+        inputs = inputs._replace(q=scaled, blocks=_picks(inputs, choice=choice, size=size, top_k=count))
+        out, lse = _attend(inputs, choice=choice, size=size, scale=scale, config=config)
+    return (out, lse) if return_lse else out
+
+
+def moba_weights(
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    block_size: int,
+    top_k: int | None,
+    scale: float | jax.Array | None = None,
+    segment_ids: ArrayLike | None = None,
+    kv_lens: ArrayLike | None = None,
+    blocks: ArrayLike | None = None,
+) -> jax.Array:
+    """The probabilities of `moba_attention`, for inspection: float32 `[B, Tq, Hq, T]`, so quadratic in memory."""
+    shapes = checks.Shapes()
+    inputs = Inputs.checked(shapes, q, k, segment_ids, kv_lens)
+    size, top_k, _ = _options(inputs, block_size, top_k)
+    scaled, scale = fold_scale(inputs.q, scale)
+    picks = _given(shapes, blocks, top_k)
+    if picks is None and top_k:
+        picks = _select(inputs, choice=dispatch.choose("moba_weights", "xla"), size=size, top_k=top_k)
+    return _weights(inputs._replace(q=scaled, blocks=picks), size=size, scale=scale)
+
+
+def _options(inputs: Inputs, block_size: Any, top_k: Any) -> tuple[int, int, int]:
+    """The block size; `top_k`, with 0 for dense; and the most earlier blocks that a query can have."""
+    size = checks.integer("block_size", block_size)
+    top_k = 0 if top_k is None else max(checks.integer("top_k", top_k, -math.inf), 0)
+    keys = inputs.k.shape[-3]
+    return min(size, max(keys, 1)), top_k, most_earlier(keys, size)
+
+
+def _given(shapes: checks.Shapes, blocks: Any, top_k: int) -> jax.Array | None:
+    return None if blocks is None else shapes.indices("blocks", blocks, f"*B Tq Hq {top_k or 'n'}")
+
+
+def _portable(f: Callable[[Inputs], jax.Array]) -> Callable[..., tuple]:
+    return attention.portable_form(lambda x: (f(x),), _LAYOUT)
+
+
+def _blocks(inputs: Inputs, size: int) -> Blocks:
+    return Blocks(inputs.spans(), size, packed=inputs.segment_ids is not None)
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "size", "top_k"))
+def _select(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) -> jax.Array:
+    q, k = lax.stop_gradient((inputs.q, inputs.k.astype(inputs.q.dtype)))
+    inputs = inputs._replace(q=q, k=k, v=None)
+
+    def everything(x: Inputs) -> jax.Array:
+        low, high = _blocks(x, size).earlier()
+        block = lax.broadcasted_iota(jnp.int32, (*x.q.shape[:-1], top_k), 3)
+        return jnp.where(block < (high - low)[..., None, None], block, -1)
+
+    @attention.kernel_settings()
+    def kernel(*args: Any) -> tuple:
+        x = Inputs(*args)
+        blocks = _blocks(x, size)
+        return (route.route(x.q, blocks.means(x.k), blocks.earlier(), top_k),)
+
+    if not q.size:
+        return jnp.zeros((*q.shape[:-1], top_k), jnp.int32)
+    if top_k >= most_earlier(k.shape[-3], size):
+        return _portable(everything)(*inputs)[0]
+    mosaic = functools.partial(transforms.kernel, kernel, _LAYOUT, name="moba_select")
+    return dispatch.run(choice, mosaic, _portable(lambda x: xla.route(x.q, x.k, _blocks(x, size), top_k)), *inputs)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "size", "top_k"))
+def _picks(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) -> jax.Array:
+    """Distinct earlier blocks or −1, in at least one place."""
+    if inputs.blocks is None:
+        return checkpoint_name(_select(inputs, choice=choice, size=size, top_k=top_k), MOBA_BLOCKS)
+    if not inputs.blocks.size:
+        return jnp.full_like(inputs.q[..., :1], -1, jnp.int32)
+    return _portable(lambda x: _blocks(x, size).sanitize(x.blocks))(*inputs)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "size", "scale", "config"))
+def _attend(inputs: Inputs, *, choice: dispatch.Choice, size: int, scale: float, config: MobaConfig) -> tuple:
+    return attention.run(
+        choice,
+        inputs,
+        portable=lambda x: xla.attend(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale),
+        forward=lambda x: launch.attend(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
+        backward=lambda x, queries: launch.gradients(queries, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("size", "scale"))
+def _weights(inputs: Inputs, *, size: int, scale: float) -> jax.Array:
+    q, k = inputs.q, inputs.k
+    if not q.size:
+        return jnp.zeros((*q.shape[:-1], k.shape[-3]), jnp.promote_types(q.dtype, jnp.float32))
+    return _portable(lambda x: xla.weights(x.q, x.k.astype(q.dtype), x.blocks, _blocks(x, size), scale))(*inputs)[0]

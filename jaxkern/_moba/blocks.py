@@ -1,0 +1,58 @@
+"""Numbers the blocks that can be picked, when each document counts its own from its first token.
+
+Only a whole block can be an earlier one. Whole blocks do not overlap, so `first key // size` gives each a slot of its
+own, and a document's blocks take consecutive slots. A row thus has a static number of slots, however it is packed.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._attention.spans import Ranges, Spans, keep_tokens
+
+
+def most_earlier(keys: int, size: int) -> int:
+    """The most earlier blocks that a query can have, and the number of slots."""
+    return max(keys - 1, 0) // size
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    spans: Spans
+    size: int
+    packed: bool  # Whether a block can start anywhere but at a multiple of its size.
+
+    @property
+    def slots(self) -> int:
+        return most_earlier(self.spans.start.shape[1], self.size)
+
+    def earlier(self) -> Ranges:
+        """`[B, Tq]`: the slots of each query's earlier blocks."""
+        low, high = self.spans.keys_seen()
+        return Ranges(low // self.size, low // self.size + jnp.maximum(high - 1 - low, 0) // self.size)
+
+    def first_keys(self) -> jax.Array:
+        """`[B, slots]`: where each slot's block starts, or −1. A block always holds the last key of its slot."""
+        last = jnp.arange(1, self.slots + 1, dtype=jnp.int32) * self.size - 1
+        start, end = (x[:, self.size - 1 :: self.size][:, : self.slots] for x in (self.spans.start, self.spans.end))
+        first = last - (last - start) % self.size
+        return jnp.where(first + self.size < end, first, -1)
+
+    def means(self, k: jax.Array) -> jax.Array:
+        """`[B, slots, Hkv, D]`, in at least float32; zero for a slot without a block."""
+        first = self.first_keys()
+        if self.packed:
+            key = (first[..., None] + jnp.arange(self.size)).clip(0)
+            keys = jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(k, key)
+        else:  # Summing a last block that nobody picks is cheaper than slicing it off.
+            keys = k[:, : k.shape[1] // self.size * self.size].reshape(len(k), -1, self.size, *k.shape[2:])
+        means = keys.mean(2, dtype=jnp.promote_types(k.dtype, jnp.float32))
+        return keep_tokens(means[:, : self.slots], first >= 0)
+
+    def sanitize(self, picks: jax.Array) -> jax.Array:
+        """A caller's `picks [B, Tq, Hq, n]`, with −1 for repeats and for whatever is not an earlier block."""
+        low, high = self.earlier()
+        keep = (picks >= 0) & (picks < (high - low)[..., None, None])
+        before = jnp.tri(picks.shape[-1], k=-1, dtype=bool)
+        return jnp.where(keep & ~jnp.any((picks[..., None] == picks[..., None, :]) & before, -1), picks, -1)

@@ -1,0 +1,102 @@
+"""The sparse backward kernel: a run of one block's queries against one piece of its keys, as `gradients` describes.
+
+The producer gathers each step's rows. Those past the run's end are all zero, and so add nothing: there is no mask.
+Each entry's dQ goes to a row of its own, to be summed afterwards. A block's runs add their dK and dV atomically.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention import gradients, roles
+from jaxkern._attention.gradients import STEP_ROWS, KeyTile, Queries
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._hopper import scattered
+from jaxkern._hopper.launch import Refs, divide, launch
+from jaxkern._moba.mosaic.lists import Box, Lists, part_rows, query_rows
+
+
+def backward(
+    queries: Queries,
+    k: jax.Array,
+    v: jax.Array,
+    lists: Lists,
+    box: Box,
+    keys: int,
+    pieces: int,
+    scale: float,
+    sums: Any,
+) -> jax.Array:
+    """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written.
+
+    Adds dK and dV to `sums`: two float32 references `[box.batch · T · box.kv_heads, D]`.
+    """
+    *_, heads, dim = queries.q.shape
+    tile = KeyTile(keys, dim)
+    lag = tile.slots - 2  # Steps that are on their way while the producer waits for a slot.
+
+    def body(refs: Refs, index: jax.Array, piece: jax.Array) -> None:
+        run, ring = refs.lists.run(index), refs.steps
+        steps = divide(run.count + STEP_ROWS - 1, STEP_ROWS)[0]
+
+        def produce() -> None:
+            first_row, entries = refs.lists.first_query_row(box, queries.q.shape), refs.lists.tile(run, jnp.int32(0))
+            for first in range(0, keys, WARPGROUP_ROWS):
+                rows = refs.lists.key_rows(run, piece * keys + first, k.shape)
+                scattered.fetch(refs.k, rows, refs.k_tile.at[pl.ds(first, WARPGROUP_ROWS)])
+                scattered.fetch(refs.v, rows, refs.v_tile.at[pl.ds(first, WARPGROUP_ROWS)])
+
+            def hand_over(step: jax.Array, later: int) -> None:
+                scattered.wait(later)
+                pl.when(step == 0)(lambda: plgpu.barrier_arrive(refs.keys_ready))
+                plgpu.barrier_arrive(ring.full.at[ring.slot(step)])
+
+            def send(step: jax.Array, entries: jax.Array) -> jax.Array:
+                rows, slot = query_rows(entries, box, first_row, heads), ring.reserve(step)
+                for source, target in zip(refs.queries, ring.buffers, strict=True):
+                    (scattered.fetch if source.ndim == 2 else scattered.fetch_values)(source, rows, target.at[slot])
+                scattered.commit()
+                following = refs.lists.tile(run, step + 1)
+                pl.when(step >= lag)(lambda: hand_over(step - lag, lag))
+                return following
+
+            lax.fori_loop(0, steps, send, entries)
+            if lag:
+                hand_over(steps - 1, 0)
+            ring.drain(steps)
+
+        def emit(entries: jax.Array, columns: Any, dq: jax.Array) -> None:
+            scattered.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * scale)
+
+        def consume(warpgroup: jax.Array) -> None:
+            unmasked, locate = lambda _, weights: weights, lambda step: refs.lists.tile(run, step)
+            results = gradients.accumulate(refs, tile, scale, warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
+            own_key, own_column = tile.share(warpgroup)
+            token = scattered.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
+            for ref, result in zip(refs.sums, results, strict=True):
+                target = ref.at[:, pl.ds(own_column, tile.width)]
+                scattered.add(target, token * box.kv_heads + run.kv_head, result)
+
+        pl.when(run.count > 0)(lambda: roles.specialize(tile.consumers, consume, produce))
+
+    by_rows = lambda x: x.reshape(-1, *x.shape[3:])
+    dq = launch(
+        "moba_backward",
+        body,
+        grid=(len(lists.runs), pieces),
+        inputs={
+            "queries": Queries(*map(by_rows, queries)),
+            "k": by_rows(k),
+            "v": by_rows(v),
+            "lists": lists,
+            "sums": sums,
+        },
+        outputs={"dq": jax.ShapeDtypeStruct((box.entries * pieces, dim), k.dtype)},
+        scratch=tile.scratch(k.dtype, key_arrivals=1, query_arrivals=1),
+        warpgroups=tile.consumers + 1,
+    )["dq"]
+    return dq.reshape(*box.shape, box.picks, pieces, dim)

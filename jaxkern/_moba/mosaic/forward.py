@@ -1,0 +1,114 @@
+"""The sparse forward kernel: a run of one block's queries against one piece of its keys.
+
+The piece's K and V stay in shared memory. Each warpgroup takes 64 entries at a time: it gathers their rows of Q, and
+writes `softmax(scale · Q Kᵀ) V` and its LSE to each entry's own row, to be merged afterwards. Such short steps leave
+little to overlap within a warpgroup, so an SM runs as many as it can hold, to hide each other's waits. The next rows
+are on their way as soon as the last scores are done.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention.gradients import KeyTile
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._attention.softmax import Logits, Softmax, per_row, zeros
+from jaxkern._hopper import async_mma, launch, scattered, tiles
+from jaxkern._hopper import rows as by_row
+from jaxkern._moba.mosaic.lists import Box, Lists, part_rows, query_rows
+
+PIECE_ELEMENTS = 256 * 128  # Of K, and as many of V: what shared memory holds beside the queries.
+
+
+def piece_keys(block_size: int, dim: int) -> int:
+    """The fewer pieces a block has, the fewer partial results go through memory."""
+    tile = KeyTile.dividing(block_size, dim).keys
+    return max(n for n in range(tile, PIECE_ELEMENTS // dim + 1, tile) if block_size % n == 0)
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, keys: int, pieces: int, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """Out `[*box.shape, picks, pieces, D]` and its LSE, for blocks of `pieces · keys`. Only picks are written."""
+    (*_, heads, dim), dtype, gain = q.shape, q.dtype, Logits(scale).gain
+    tile_keys = KeyTile.dividing(keys, dim).keys
+    warpgroups = 2 if dim > 128 else 3 if keys > tile_keys else 4  # As many as have the registers that they need.
+
+    def body(refs: launch.Refs, index: jax.Array, piece: jax.Array) -> None:
+        run, warpgroup = refs.lists.run(index), launch.warpgroup()
+        q_tile, first_row = refs.q_tiles.at[warpgroup], refs.lists.first_query_row(box, q.shape)
+        entries_of = lambda step: refs.lists.tile(run, step * warpgroups + warpgroup)
+
+        def fetch_queries(entries: jax.Array) -> None:
+            scattered.fetch(refs.q, query_rows(entries, box, first_row, heads), q_tile)
+            scattered.commit()
+
+        def fetch_keys() -> None:
+            sides = (refs.k, refs.k_tile), (refs.v, refs.v_tile)
+            parts = [(*side, first) for side in sides for first in range(0, keys, WARPGROUP_ROWS)]
+            for n, (ref, tile_ref, first) in enumerate(parts):
+                rows = refs.lists.key_rows(run, piece * keys + first, k.shape)
+                rows_ref = tile_ref.at[pl.ds(first, WARPGROUP_ROWS)]
+                pl.when(warpgroup == n % warpgroups)(lambda: scattered.fetch(ref, rows, rows_ref))  # noqa: B023
+
+        def attend(step: jax.Array, entries: jax.Array) -> jax.Array:
+            following = entries_of(step + 1)
+            scattered.wait()
+
+            def add_tile(n: Any, carry: tuple) -> tuple:
+                (softmax, out), first = carry, n * tile_keys
+                rows = pl.ds(first if out is None else pl.multiple_of(first, tile_keys), tile_keys)
+                scores = async_mma.finish(async_mma.start(q_tile, refs.k_tile.at[rows], transpose_b=True))
+
+                @pl.when(first + tile_keys == keys)
+                def _() -> None:
+                    tiles.synchronize()
+                    fetch_queries(following)
+
+                softmax, weights, shrink = softmax.update(scores, gain)
+                out = None if out is None else out * per_row(shrink, out)
+                return softmax, async_mma.finish(async_mma.start(weights.astype(dtype), refs.v_tile.at[rows], out))
+
+            softmax = Softmax.empty(WARPGROUP_ROWS)
+            if keys == tile_keys:  # The output can have the scores' registers.
+                softmax, out = add_tile(0, (softmax, None))
+            else:
+                softmax, out = lax.fori_loop(0, keys // tile_keys, add_tile, (softmax, zeros(WARPGROUP_ROWS, dim)))
+            scattered.store(refs.out, part_rows(entries, piece, pieces), softmax.normalize(out))
+            by_row.scatter(refs.lse, part_rows(entries, piece, pieces), softmax.lse())
+            return following
+
+        @pl.when(run.count > 0)
+        def _() -> None:
+            entries = entries_of(0)
+            fetch_keys()
+            fetch_queries(entries)
+            scattered.wait()
+            plgpu.barrier_arrive(refs.keys_ready)
+            plgpu.barrier_wait(refs.keys_ready)
+            stride = warpgroups * WARPGROUP_ROWS
+            steps = launch.divide(run.count - warpgroup * WARPGROUP_ROWS + stride - 1, stride)[0]
+            lax.fori_loop(0, steps, attend, entries)
+            scattered.wait()
+
+    tile = lambda *shape: plgpu.SMEM((*shape, dim), dtype, transforms=async_mma.SWIZZLED)
+    rows, shape = box.entries * pieces, (*box.shape, box.picks, pieces)
+    results = launch.launch(
+        "moba_forward",
+        body,
+        grid=(len(lists.runs), pieces),
+        inputs={"q": q.reshape(-1, dim), "k": k.reshape(-1, dim), "v": v.reshape(-1, dim), "lists": lists},
+        outputs={"out": jax.ShapeDtypeStruct((rows, dim), dtype), "lse": jax.ShapeDtypeStruct((rows,), jnp.float32)},
+        scratch={
+            "k_tile": tile(keys),
+            "v_tile": tile(keys),
+            "q_tiles": tile(warpgroups, WARPGROUP_ROWS),
+            "keys_ready": plgpu.Barrier(num_arrivals=warpgroups),
+        },
+        warpgroups=warpgroups,
+    )
+    return results["out"].reshape(*shape, dim), results["lse"].reshape(shape)

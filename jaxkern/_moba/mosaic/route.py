@@ -1,0 +1,133 @@
+"""The routing kernel: each query's `top_k` largest `q · mean(block's keys)`, with no gate ever leaving registers.
+
+A consumer warpgroup keeps 64 (token, head) rows of Q in shared memory, and the producer streams the means of 64 blocks
+at a time. A float32 mean comes as three 16-bit terms, so the tensor cores give gates of float32 accuracy.
+
+Each row's best so far are an unordered list in registers. While a tile's best gate beats the worst of the list in
+any of a warp's rows, the two trade places: `top_k` rounds for the first tile, and fewer and fewer for later ones.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._attention.dense.bands import Bands
+from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._attention.softmax import per_row
+from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._hopper import async_mma, launch, ranks, scattered
+from jaxkern._hopper import rows as by_row
+from jaxkern._hopper.ring import Ring
+
+MAX_TOP_K = 32
+TILE, TERMS = 64, 3
+# By head size: consumers, and slots in the ring of terms. The rounds are latency-bound, and want many warps.
+SHAPES = {64: (4, 6), 128: (4, 6), 256: (3, 3)}
+
+
+class Best(NamedTuple):
+    """Each row's list. A free place has the gate −inf and a negative slot of its own; one past `top_k` has +inf."""
+
+    gates: jax.Array
+    slots: jax.Array
+
+    @staticmethod
+    def empty(top_k: int, width: int) -> "Best":
+        place = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, width), 1, layout=by_row.MATRIX)
+        return Best(jnp.where(place < top_k, jnp.float32(-jnp.inf), jnp.float32(jnp.inf)), -1 - place)
+
+    def absorb(self, gates: jax.Array, first_slot: jax.Array) -> "Best":
+        """Takes in a tile of later slots. Of equal gates, the lowest slot is the first in and the last out."""
+
+        def survey(best: Best, gates: jax.Array) -> tuple:
+            top, worst = gates.max(1), best.gates.min(1)
+            return ranks.any_in_warp(top > worst), best, gates, top, worst
+
+        def trade(state: tuple) -> tuple:
+            _, best, gates, top, worst = state
+            gates, column = ranks.strike_first(gates, top)
+            leaver = jnp.where(best.gates == per_row(worst, best.gates), best.slots, -2 * MAX_TOP_K).max(1)
+            replaced = best.slots == per_row(jnp.where(top > worst, leaver, -2 * MAX_TOP_K), best.slots)
+            entrant = top, first_slot + column
+            best = Best(*(jnp.where(replaced, per_row(new, old), old) for new, old in zip(entrant, best, strict=True)))
+            return survey(best, gates)
+
+        return lax.while_loop(lambda state: state[0], trade, survey(self, gates))[1]
+
+
+def _split(means: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """`[TERMS, ...]` that add up to the means, or to a multiple of them for each head."""
+    bits = jnp.finfo(dtype).nmant
+    if dtype == jnp.float16:  # A power of two keeps the small terms from underflowing, and changes no ranking.
+        largest = jnp.max(abs(means), (1, 3), where=jnp.isfinite(means), initial=2.0**-40, keepdims=True)
+        means = jnp.ldexp(means, 15 - jnp.frexp(largest)[1])
+    terms = []
+    for _ in range(TERMS):
+        terms.append(lax.reduce_precision(means, 8, bits))  # XLA would drop a pair of casts.
+        means -= terms[-1]
+    return jnp.stack(terms).astype(dtype)
+
+
+def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
+    """`[B, Tq, Hq, top_k]`: blocks counted from each query's first earlier one, and −1 where there are fewer."""
+    (batch_size, tokens, heads, dim), kv_heads = q.shape, means.shape[2]
+    group, width = heads // kv_heads, pl.cdiv(top_k, 8) * 8
+    consumers, slots = SHAPES[dim]
+    consumers = min(consumers, pl.cdiv(tokens * group, WARPGROUP_ROWS))
+    bands = Bands.of(Ranges(*(jnp.repeat(x, group, axis=1) for x in earlier)), consumers * WARPGROUP_ROWS, TILE)
+    tiles = bands.steps.shape[1]
+
+    def body(refs: launch.Refs, batch: jax.Array, kv_head: jax.Array, index: jax.Array) -> None:
+        tile, ring, warpgroup = tiles - 1 - index, refs.ring, launch.warpgroup()  # The longest first.
+        first_step, steps = (refs.bands.steps[batch, tile, i] for i in range(2))
+        first_slot = lambda step: pl.multiple_of((first_step + step) * TILE, TILE)
+
+        def produce() -> None:
+            @pl.loop(0, steps * TERMS)
+            def _(n: jax.Array) -> None:
+                (step, term), slot = launch.divide(jnp.int32(n), TERMS), ring.reserve(n)
+                at = TERMS - 1 - term, batch, pl.ds(first_slot(step), TILE), pl.ds(kv_head * dim, dim)  # Small first.
+                plgpu.copy_gmem_to_smem(refs.means.at[at], ring.buffers.at[slot], ring.full.at[slot])
+
+            ring.drain(steps * TERMS)
+
+        def consume() -> None:
+            first_row, q_tile = (tile * consumers + warpgroup) * WARPGROUP_ROWS, refs.q_tiles.at[warpgroup]
+            token, member = launch.divide(scattered.numbers(first_row), group)
+            rows = jnp.where(token < tokens, (batch * tokens + token) * heads + kv_head * group + member, -1)
+            scattered.fetch(refs.q, rows, q_tile)
+            scattered.commit()
+            mask = refs.bands.mask(batch, first_row)
+            scattered.wait()
+
+            def add_tile(step: jax.Array, best: Best) -> Best:
+                items, gates = [step * TERMS + term for term in range(TERMS)], None
+                for slot in [ring.wait(item) for item in items]:
+                    gates = async_mma.start(q_tile, ring.buffers.at[slot], gates, transpose_b=True)
+                assert gates is not None
+                values = async_mma.finish(gates)
+                for item in items:
+                    ring.release(item)
+                return best.absorb(mask(values, first_slot(step), -jnp.inf), first_slot(step))
+
+            picks = lax.fori_loop(0, steps, add_tile, Best.empty(top_k, width)).slots
+            by_row.scatter(refs.picks, rows, jnp.maximum(picks - per_row(mask.rows.low, picks), -1))
+
+        lax.cond(warpgroup < consumers, consume, produce)
+
+    tile = lambda count: plgpu.SMEM((count, TILE, dim), q.dtype, transforms=async_mma.SWIZZLED)
+    terms = _split(pad_tokens(means, TILE), q.dtype)
+    picks = launch.launch(
+        "moba_route",
+        body,
+        grid=(batch_size, kv_heads, tiles),
+        inputs={"q": q.reshape(-1, dim), "means": terms.reshape(*terms.shape[:3], -1), "bands": bands},
+        outputs={"picks": jax.ShapeDtypeStruct((q.size // dim, width), jnp.int32)},
+        scratch={"q_tiles": tile(consumers), "ring": Ring.allocate(tile(slots), slots, copies=1, consumers=consumers)},
+        warpgroups=consumers + 1,
+    )["picks"]
+    return picks.reshape(*q.shape[:-1], width)[..., :top_k]
