@@ -5,4 +5,5 @@ SUITES = [
     "benchmarks.delta_rule",
     "benchmarks.paged",
     "benchmarks.weights",
+    "benchmarks.moba",
 ]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import crossover
+
 ROOT = Path(__file__).parents[1]
 OURS = "jaxkern"
 Row = dict[str, Any]
@@ -118,6 +120,9 @@ def write(rows: list[Row], folder: Path) -> None:
             (folder / "charts").mkdir(exist_ok=True)
             _chart(own, folder / chart)
             parts.append(f"![{title}]({chart})")
+        if own[0]["name"].startswith("moba/"):
+            crossover.draw(rows, folder)
+            parts.append(f"![Time against sequence length]({crossover.CHART})")
         parts += [_table(own), _conditions(own)]
     (folder / "performance.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
