@@ -44,7 +44,7 @@ def test_training_at_64k_fits_7_gb_and_checkpoint_repeats_no_kernel():
 def test_other_head_sizes_on_an_explicit_mesh(dim, top_k):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=offline.devices(count=4))
     x = array(2, 8192, 2, dim, sharding=NamedSharding(mesh, P("data", None, "model")))
-    program = offline.compile(with_backward(functools.partial(moba, top_k=top_k)), x, x, x, x)
+    program = offline.compile(with_backward(functools.partial(moba, top_k=top_k, implementation="mosaic")), x, x, x, x)
     program.assert_clean(SPILL_BUDGET)
     assert not program.collectives
 
