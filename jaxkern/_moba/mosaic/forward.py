@@ -22,14 +22,12 @@ from jaxkern._hopper import rows as by_row
 from jaxkern._moba.mosaic.lists import Box, Lists, part_rows, query_rows
 
 PIECE_ELEMENTS = 256 * 128  # Of K, and as many of V: what shared memory holds beside the queries.
-LONG_PIECES = False  # Pieces of several tiles have not been checked on a GPU.
 
 
 def piece_keys(block_size: int, dim: int) -> int:
     """The fewer pieces a block has, the fewer partial results go through memory."""
     tile = KeyTile.dividing(block_size, dim).keys
-    most = PIECE_ELEMENTS // dim if LONG_PIECES else tile
-    return max(n for n in range(tile, most + 1, tile) if block_size % n == 0)
+    return max(n for n in range(tile, PIECE_ELEMENTS // dim + 1, tile) if block_size % n == 0)
 
 
 def forward(
