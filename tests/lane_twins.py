@@ -29,14 +29,15 @@ def install():
     is_scatter = lambda source_info: source_info is not None and _SCATTER in str(source_info.name_stack)
 
     def masked_swap(token, location, thread, key, transforms, value, mask, **rest):
-        if not is_scatter(rest["source_info"]):
+        if not is_scatter(rest["source_info"]) or value.dtype.itemsize == 1:
             return swap(token, location, thread, key, transforms, value, mask, **rest)
         marker = _UNTOUCHED[value.dtype.itemsize]
         written = np.asarray(value).view(marker.dtype) != marker
         with lock:  # The interpreter's own mask fails on an axis of size 1.
             token, old = swap(token, location, thread, key, transforms, value, None, **rest)
             token, _ = swap(token, location, thread, key, transforms, np.where(written, value, old), None, **rest)
-        assert np.isnan(old[written].astype(np.float32)).all(), "an element was written twice"  # Outputs start as NaN.
+        before = old[written].astype(np.float32)  # Outputs start as NaN, or as the 0 and −inf of rows left alone.
+        assert (np.isnan(before) | (before == 0) | (before == -np.inf)).all(), "an element was written twice"
         return token, old
 
     def check_other_writes(self, *args, source_info=None, **rest):
@@ -110,14 +111,15 @@ def load(ref, index, nbytes, where=None, *, once=False):
 def store(ref, index, words, nbytes, where=None):
     shape, dtype = ref.shape, ref.dtype
 
-    def scatter(words, major, minor, where):
-        values = np.full(shape, _UNTOUCHED[dtype.itemsize])
+    def scatter(words, major, minor, where, old):
+        values = np.full(shape, _UNTOUCHED[dtype.itemsize]) if old is None else old.copy()
         on, offsets = _bytes_touched(values, major, minor, index[2], nbytes, where)
         assert np.unique(offsets).size == offsets.size, "two threads write one element"
         values.ravel().view(np.uint8)[offsets] = words.ravel().view(np.uint8).reshape(THREADS, -1)[on, :nbytes]
         return values.view(dtype)
 
-    values = _on_host(scatter, shape, dtype, words, *index[:2], where)
+    # Bytes have no value to spare for a marker, so they are read and written back: right for one warpgroup at a time.
+    values = _on_host(scatter, shape, dtype, words, *index[:2], where, ref[...] if dtype.itemsize == 1 else None)
     with jax.named_scope(_SCATTER):
         ref[...] = values
 

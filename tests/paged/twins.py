@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._attention import roles
-from jaxkern._hopper import async_mma, rows
+from jaxkern._hopper import async_mma, lane_extras, rows
 
 
 def start(a, b, onto=None, *, transpose_a=False, transpose_b=False):
@@ -36,6 +36,24 @@ def gather(ref, index):
 
 def scatter(ref, index, values, *, add=False):
     ref[index] = ref[index] + values if add else values
+
+
+def permute(low, high, selector):
+    words = [jnp.asarray(np.uint32(x) if isinstance(x, int) else x) for x in (low, high, selector)]
+    rank = max(x.ndim for x in words)
+    low, high, selector = (x.reshape(*x.shape, *[1] * (rank + 1 - x.ndim)) for x in words)
+    nibbles = selector >> 4 * jnp.arange(4, dtype=jnp.uint32)
+    picked = jnp.where(nibbles & 4, high, low) >> 8 * (nibbles & 3) & 0xFF
+    picked = jnp.where(nibbles & 8, (picked >> 7) * 0xFF, picked)
+    return jnp.sum(picked << 8 * jnp.arange(4, dtype=jnp.uint32), axis=-1)
+
+
+def share(x, scratch):
+    def read(thread, first, count):
+        got = x[thread[:, None], (first + 0 * thread)[:, None] + jnp.arange(count)[None]]
+        return got if count > 1 else got[:, 0]
+
+    return read
 
 
 def _runs(transforms):
@@ -67,6 +85,12 @@ def _by_rows(access, writes=False):
 TWINS = {
     roles: {"share_among_warps": lambda count, copy: [copy(i) for i in range(count)]},  # Threads for warps are slow.
     async_mma: {"start": start, "wait": finish, "finish": finish},
+    lane_extras: {
+        "permute": permute,
+        "times": lambda words, factor: (words.T * factor).T,
+        "prefetch": lambda *_: None,
+        "share": share,
+    },
     rows: {"gather": gather, "scatter": scatter},
     gpu_callbacks: {"_get": _by_rows(gpu_callbacks._get), "_swap": _by_rows(gpu_callbacks._swap, writes=True)},
 }
