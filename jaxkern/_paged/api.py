@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._attention.scale import fold_scale
@@ -55,7 +56,7 @@ def paged_attention(
     implementation: dispatch.Implementation | None = None,
     config: PagedAttentionConfig | None = None,
 ) -> Any:
-    """Attention over a paged cache, for prefill, decode or a mix. Differentiable in `q`, `sinks` and the pages.
+    """Attention over a paged cache, for prefill, decode or a mix. Differentiable in `q`, `sinks` and float pages.
 
     Query `i` of a sequence sits at position `p = q_offset + i`. It sees key `j` when `j < kv_len`, `j ≤ p` if
     `causal`, `p − j < window` if there is one, and `j`'s page is in the pool. Query head `h` reads KV head
@@ -114,7 +115,9 @@ def paged_attention(
     choice = dispatch.choose(
         "paged_attention", implementation, dispatch.needs_16_bits("q", q) or launch.obstacle(q, cache)
     )
-    tuning = launch.Tuning(config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys)
+    tuning = launch.Tuning(
+        config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys, config.scratch_bytes
+    )
     out, lse = _run(q, cache, sinks, table, lengths, bounds, offsets, choice=choice, options=options, tuning=tuning)
     return (out, lse) if return_lse else out
 
@@ -155,6 +158,8 @@ def _run(
         backward = functools.partial(_backward, options, tuning)
         return transforms.kernel_with_vjp(forward, backward, _LAYOUT, *args, name=PAGED_ATTENTION_RESIDUALS)
 
+    if cache.quantized:
+        cache = lax.stop_gradient(cache)
     return dispatch.run(choice, kernels, portable, q, cache, sinks, table, kv_lens, cu_q_lens, q_offsets)
 
 
@@ -174,8 +179,8 @@ def _backward(
     # A logit's gradient is its weight times (d_out·v − delta). The cotangent of an output that is 0 may be NaN.
     delta = jnp.sum(jnp.where(out == 0, 0, out.astype(jnp.float32) * d_out), axis=-1) - d_lse
     batch = Batch.of(options, q, cache, None, *indices)
-    dq, dk, dv = launch.gradients(batch, options, tuning, d_out, lse, delta)
+    dq, d_cache = launch.gradients(batch, options, tuning, d_out, lse, delta)
     d_sinks = None
     if sinks is not None:
         d_sinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks[:, None] - lse) * delta), axis=1)
-    return dq.reshape(q.shape), PagedKVCache(dk, dv), d_sinks
+    return dq.reshape(q.shape), d_cache, d_sinks

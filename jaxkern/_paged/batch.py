@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.packed import is_packed
 
 # Positions and windows are clipped to this, so that their sums and differences fit in int32.
 FAR = 2**29
@@ -53,8 +54,8 @@ class Sequences(NamedTuple):
 
 class Batch(NamedTuple):
     q: jax.Array  # [tokens, Hq, D]
-    k_pages: jax.Array
-    v_pages: jax.Array
+    k_pages: Any  # An array, or `PackedPages`.
+    v_pages: Any
     sinks: jax.Array | None  # [S, Hq]
     table: jax.Array  # [S, pages]
     sequences: Sequences
@@ -83,6 +84,10 @@ class Batch(NamedTuple):
         return Batch(
             q.reshape(-1, *q.shape[2:]), cache.k_pages, cache.v_pages, sinks, table.reshape(-1, pages), sequences
         )
+
+    @property
+    def quantized(self) -> bool:
+        return is_packed(self.k_pages) or is_packed(self.v_pages)
 
     @property
     def kv_heads(self) -> int:

@@ -1,16 +1,22 @@
 """The paged KV cache, and the functions that write and read it outside attention."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, transforms
+from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
+from jaxkern._paged.formats import QUANTIZED
+from jaxkern._paged.formats.rotation import rotate
+from jaxkern._paged.mosaic import append, packed_pool
+from jaxkern._paged.packed import PackedPages, Pages, is_packed, is_rotated
 
 FORMATS = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32, "fp64": jnp.float64}
 LAYOUT_VERSION = 1
@@ -24,11 +30,12 @@ class PagedKVCache:
 
     Attributes:
         k_pages: `[num_pages, page_size, num_kv_heads, head_dim]`. Slot `s` is `[s // page_size, s % page_size]`.
-        v_pages: the same shape.
+            In a quantised format it is an opaque pytree: read it with `gather_kv`, or as bytes with `to_dict`.
+        v_pages: likewise.
     """
 
-    k_pages: jax.Array
-    v_pages: jax.Array
+    k_pages: Any
+    v_pages: Any
 
     @classmethod
     def create(
@@ -43,15 +50,20 @@ class PagedKVCache:
         k_scale: ArrayLike = 1.0,
         v_scale: ArrayLike = 1.0,
     ) -> "PagedKVCache":
-        """A cache of zeros. `v_format` defaults to `k_format`. A float format has no scale, so it takes only 1."""
+        """A cache of zeros.
+
+        Args:
+            k_format: `bf16`, `fp16`, `fp32`, or the quantised `fp8`, `nvfp4`, `turbo8`, `turbo4`, `turbo3`, `turbo2`.
+            v_format: by default the same.
+            k_scale: for `fp8` and `nvfp4`, which store `k / k_scale`: a positive number, or one for each KV head.
+                The other formats take only 1.
+            v_scale: likewise.
+        """
         sizes = {"num_pages": num_pages, "page_size": page_size, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         shape = tuple(checks.integer(name, size) for name, size in sizes.items())
         _check_slots("the cache", shape)
-        dtypes = _dtype("k_format", k_format), _dtype("v_format", k_format if v_format is None else v_format)
-        for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-            if isinstance(scale, jax.core.Tracer) or not np.all(np.asarray(scale) == 1):
-                raise ValueError(f"{name} is {scale}; it should be 1, since a float format stores values as they are")
-        return cls(*(jnp.zeros(shape, dtype) for dtype in dtypes))
+        formats = _known("k_format", k_format), _known("v_format", k_format if v_format is None else v_format)
+        return cls(_zeros("k", formats[0], shape, k_scale), _zeros("v", formats[1], shape, v_scale))
 
     @classmethod
     def from_arrays(cls, k_pages: ArrayLike, v_pages: ArrayLike) -> "PagedKVCache":
@@ -83,6 +95,11 @@ class PagedKVCache:
         return _format(self.v_pages)
 
     @property
+    def quantized(self) -> bool:
+        """Whether K or V is in a quantised format."""
+        return is_packed(self.k_pages) or is_packed(self.v_pages)
+
+    @property
     def nbytes(self) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
 
@@ -91,7 +108,12 @@ class PagedKVCache:
         saved = {"version": np.array(LAYOUT_VERSION)}
         for side, pages in (("k", self.k_pages), ("v", self.v_pages)):
             saved[f"{side}_format"] = np.array(_format(pages))
-            saved[f"{side}_pages"] = np.asarray(pages).view(f"u{pages.dtype.itemsize}")
+            if not is_packed(pages):
+                saved[f"{side}_pages"] = np.asarray(pages).view(f"u{pages.dtype.itemsize}")
+                continue
+            saved[f"{side}_pages"], saved[f"{side}_shape"] = np.asarray(pages.data), np.array(pages.shape)
+            if pages.scale is not None:
+                saved[f"{side}_scale"] = np.asarray(pages.scale)[..., 0, 0, :, 0]
         return saved
 
     @classmethod
@@ -104,26 +126,71 @@ class PagedKVCache:
                 raise ValueError(f"saved has no {key!r}; it should be a result of PagedKVCache.to_dict")
             return np.asarray(saved[key])
 
-        def pages(side: str) -> np.ndarray:
-            dtype, bits = _dtype(f"{side}_format", entry(f"{side}_format").tolist()), entry(f"{side}_pages")
+        def pages(side: str) -> np.ndarray | PackedPages:
+            format, bits = _known(f"{side}_format", entry(f"{side}_format").tolist()), entry(f"{side}_pages")
+            dtype = np.dtype(FORMATS.get(format, np.uint8))
             if bits.dtype.kind != "u" or bits.itemsize != dtype.itemsize:
                 raise TypeError(f"{side}_pages has dtype {bits.dtype}; it should be uint{8 * dtype.itemsize}")
-            return bits.astype(bits.dtype.newbyteorder("="), copy=False).view(dtype)
+            if format in FORMATS:
+                return bits.astype(bits.dtype.newbyteorder("="), copy=False).view(dtype)
+            sizes = checks.Shapes().integers(f"{side}_shape", entry(f"{side}_shape"), "4").tolist()
+            shape = tuple(checks.integer(f"an entry of {side}_shape", size) for size in sizes)
+            scale = _scale(side, format, shape, entry(f"{side}_scale") if QUANTIZED[format].scaled else 1)
+            checks.Shapes().match(f"{side}_pages", bits.shape, " ".join(map(str, _data_shape(side, format, shape))))
+            return PackedPages(jnp.asarray(bits), scale, format, shape[1], shape[3])
 
         if (version := entry("version").tolist()) != LAYOUT_VERSION:
             raise ValueError(f"the saved cache has layout version {version!r}; this release reads {LAYOUT_VERSION}")
-        return cls.from_arrays(pages("k"), pages("v"))
+        return _checked(checks.Shapes(), pages("k"), pages("v"), prefix="")
 
 
-def _dtype(name: str, format: Any) -> np.dtype:
-    known = {key: np.dtype(dtype) for key, dtype in FORMATS.items() if key != "fp64" or jax.config.jax_enable_x64}
+def _known(name: str, format: Any) -> str:
+    known = [key for key in (*FORMATS, *QUANTIZED) if key != "fp64" or jax.config.jax_enable_x64]
     if not isinstance(format, str) or format not in known:
         raise ValueError(f"{name} is {format!r}; it should be one of {', '.join(map(repr, known))}")
-    return known[format]
+    return format
 
 
-def _format(pages: jax.Array) -> str:
+def _format(pages: Pages) -> str:
+    if isinstance(pages, PackedPages):
+        return pages.format_name
     return next(name for name, dtype in FORMATS.items() if pages.dtype == dtype)
+
+
+def _data_shape(side: str, format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if needed := QUANTIZED[format].needs(shape[3]):
+        fit = [name for name in (*FORMATS, *QUANTIZED) if name in FORMATS or not QUANTIZED[name].needs(shape[3])]
+        raise ValueError(
+            f"head_dim is {shape[3]}; for {side}_format {format!r} it should be {needed}."
+            f" These formats hold {shape[3]}: {', '.join(repr(name) for name in fit if name != 'fp64')}"
+        )
+    return PackedPages.data_shape(QUANTIZED[format], shape)
+
+
+def _scale(side: str, format: str, shape: tuple[int, ...], scale: Any) -> jax.Array | None:
+    """`PackedPages.scale`. A traced scale's values cannot be checked."""
+    name, traced = f"{side}_scale", isinstance(scale, jax.core.Tracer)
+    given = scale if traced else np.asarray(scale)
+    if not (jnp.issubdtype(given.dtype, jnp.floating) or jnp.issubdtype(given.dtype, jnp.integer)):
+        raise TypeError(f"{name} is {scale!r}; it should be a number or an array of them")
+    if format in FORMATS or not QUANTIZED[format].scaled:
+        if traced or not np.all(given == 1):
+            takers = " and ".join(key for key, known in QUANTIZED.items() if known.scaled)
+            raise ValueError(f"{name} is {scale}; it should be 1 for {format}, since only {takers} take a scale")
+        return None
+    if given.shape not in ((), shape[2:3]):
+        raise ValueError(f"{name} has shape {given.shape}; it should be a scalar or [Hkv], with Hkv = {shape[2]}")
+    limits = np.finfo(np.float32)
+    if not (traced or np.all((given >= limits.tiny) & (given <= limits.max))):
+        raise ValueError(f"{name} is {scale}; it should be positive and finite in float32")
+    return jnp.ones((1, 1, shape[2], 1), jnp.float32) * given.astype(np.float32).reshape(1, 1, -1, 1)
+
+
+def _zeros(side: str, format: str, shape: tuple[int, ...], scale: Any) -> Pages:
+    scale = _scale(side, format, shape, scale)
+    if format in FORMATS:
+        return jnp.zeros(shape, FORMATS[format])
+    return PackedPages(jnp.zeros(_data_shape(side, format, shape), jnp.uint8), scale, format, shape[1], shape[3])
 
 
 def _check_slots(name: str, shape: tuple[int, ...]) -> None:
@@ -132,8 +199,13 @@ def _check_slots(name: str, shape: tuple[int, ...]) -> None:
 
 
 def _checked(shapes: checks.Shapes, k_pages: Any, v_pages: Any, prefix: str) -> PagedKVCache:
-    k_pages = shapes.floats(f"{prefix}k_pages", k_pages, "num_pages page_size Hkv D")
-    v_pages = shapes.floats(f"{prefix}v_pages", v_pages, "num_pages page_size Hkv D")
+    def side(name: str, pages: Any) -> Pages:
+        if not is_packed(pages):
+            return shapes.floats(name, pages, "num_pages page_size Hkv D")
+        shapes.match(name, pages.shape, "num_pages page_size Hkv D")
+        return pages.checked(name)
+
+    k_pages, v_pages = side(f"{prefix}k_pages", k_pages), side(f"{prefix}v_pages", v_pages)
     _check_slots(f"{prefix}k_pages", k_pages.shape)
     return PagedKVCache(k_pages, v_pages)
 
@@ -162,29 +234,63 @@ def _inside(index: jax.Array, size: int) -> jax.Array:
     return (index >= 0) & (index < size)
 
 
-def append_kv(cache: PagedKVCache, k: ArrayLike, v: ArrayLike, slots: ArrayLike) -> PagedKVCache:
-    """Writes keys and values into the cache: in place, if the cache is donated. Differentiable.
+def append_kv(
+    cache: PagedKVCache,
+    k: ArrayLike,
+    v: ArrayLike,
+    slots: ArrayLike,
+    *,
+    implementation: dispatch.Implementation | None = None,
+) -> PagedKVCache:
+    """Writes keys and values into the cache: in place, if the cache is donated. Differentiable in a float format.
 
     Args:
         cache: the pool.
-        k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast to the cache's format.
+        k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast or quantised to the cache's format.
         v: the same shape.
         slots: `[N]`, each `page · page_size + offset`, as from `kv_slots`. One outside the pool is skipped.
+        implementation: what quantises: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
     """
     shapes = checks.Shapes()
     cache = check_cache(shapes, cache)
-    new = PagedKVCache(shapes.floats("k", k, "*N Hkv D"), shapes.floats("v", v, "*N Hkv D"))
-    return _append(cache, new, shapes.indices("slots", slots, "*N"))
+    new = shapes.floats("k", k, "*N Hkv D"), shapes.floats("v", v, "*N Hkv D")
+    if cache.quantized:
+        too_wide = any(x.dtype.itemsize > 4 for x in new) and "the kernel takes no float64"
+        obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
+    else:
+        obstacle = "a float cache needs only XLA's scatter"
+        implementation = "xla" if implementation is None else implementation
+    choice = dispatch.choose("append_kv", implementation, obstacle)
+    return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
 
 
-@jax.jit
-def _append(cache: PagedKVCache, new: PagedKVCache, slots: jax.Array) -> PagedKVCache:
-    def append(cache: PagedKVCache, new: PagedKVCache, slots: jax.Array) -> tuple:
+@functools.partial(jax.jit, static_argnames="choice")
+def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.Choice) -> PagedKVCache:
+    def scatter(pools: list[Pages], new: list[jax.Array], slots: jax.Array) -> tuple:
         wanted, where = _inside(slots, cache.num_pages * cache.page_size), divmod(slots, cache.page_size)
-        return (jax.tree.map(lambda pool, values: put(pool, values, wanted, *where), cache, new),)
+        write = lambda pool, x: pool.write(x, wanted, *where) if is_packed(pool) else put(pool, x, wanted, *where)
+        return (tuple(map(write, pools, new)),)
 
-    layout = Layout({"cache": PAGES, "k and v": ". " * slots.ndim + "h .", "slots": "..."}, (PAGES,))
-    return transforms.portable(append, layout, cache, new, slots)[0]
+    def portable(*args: Any) -> tuple:
+        layout = Layout({"cache": PAGES, "k and v": ". " * slots.ndim + "h .", "slots": "..."}, (PAGES,))
+        return transforms.portable(scatter, layout, *args)[0]
+
+    def kernel(pools: list[PackedPages], new: list[jax.Array], slots: jax.Array) -> tuple:
+        layout = Layout({"cache": f"B {PAGES}", "k and v": "B . h .", "slots": "B ."}, (f"B {PAGES}",))
+        flat = [lax.collapse(x[None], 0, -2) for x in new], slots.reshape(-1)
+        return transforms.kernel(append.append, layout, pools, *flat, name="append_kv")[0]
+
+    pools = [cache.k_pages, cache.v_pages]
+    floats, packed = ([i for i in range(2) if is_packed(pools[i]) == kind] for kind in (False, True))
+    arguments = lambda sides: ([pools[i] for i in sides], [new[i] for i in sides], slots)
+    if floats:
+        for i, written in zip(floats, portable(*arguments(floats)), strict=True):
+            pools[i] = written
+    if packed and slots.size:
+        results = dispatch.run(choice, kernel, portable, *lax.stop_gradient(arguments(packed)))
+        for i, data in zip(packed, results, strict=True):
+            pools[i] = dataclasses.replace(pools[i], data=data)
+    return PagedKVCache(*pools)
 
 
 def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, positions: ArrayLike) -> jax.Array:
@@ -225,7 +331,9 @@ def copy_pages(cache: PagedKVCache, src: ArrayLike, dst: ArrayLike) -> PagedKVCa
 def _copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> PagedKVCache:
     def copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> tuple:
         wanted = _inside(src, cache.num_pages) & _inside(dst, cache.num_pages)
-        return (jax.tree.map(lambda pool: put(pool, take(pool, src), wanted, dst), cache),)
+        move = lambda pool: put(pool, take(pool, src), wanted, dst)
+        side = lambda pool: dataclasses.replace(pool, data=move(pool.data)) if is_packed(pool) else move(pool)
+        return (PagedKVCache(side(cache.k_pages), side(cache.v_pages)),)
 
     return transforms.portable(copy, Layout({"cache": PAGES, "src": "...", "dst": "..."}, (PAGES,)), cache, src, dst)[0]
 
@@ -233,17 +341,25 @@ def _copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> PagedKVCache:
 def gather_kv(cache: PagedKVCache, page_table: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """A contiguous copy of each sequence, for inspection: `k` and `v`, `[B, pages · page_size, Hkv, D]`.
 
-    `page_table` is `[B, pages]`. A page number outside the pool gives zeros.
+    `page_table` is `[B, pages]`. A page number outside the pool gives zeros. A quantised format comes decoded, in
+    float32 and in the basis of what was appended.
     """
     shapes = checks.Shapes()
     return _gather(check_cache(shapes, cache), shapes.indices("page_table", page_table, "*B pages"))
+
+
+def _decoded(pool: Pages, table: jax.Array) -> jax.Array:
+    if not isinstance(pool, PackedPages):
+        return take(pool, table)
+    values = pool.read(table[..., None], jnp.arange(pool.page_size, dtype=jnp.int32))
+    return rotate(values, back=True) if is_rotated(pool) else values
 
 
 @jax.jit
 def _gather(cache: PagedKVCache, table: jax.Array) -> tuple[jax.Array, jax.Array]:
     def gather(table: jax.Array, cache: PagedKVCache) -> tuple:
         shape = len(table), table.shape[1] * cache.page_size, cache.num_kv_heads, cache.head_dim
-        return tuple(take(pool, table).reshape(shape) for pool in (cache.k_pages, cache.v_pages))
+        return tuple(_decoded(pool, table).reshape(shape) for pool in (cache.k_pages, cache.v_pages))
 
     k, v = transforms.portable(gather, Layout({"page_table": "B .", "cache": PAGES}, ("B . h .",) * 2), table, cache)
     return k, v

@@ -13,11 +13,14 @@ class PagedAttentionConfig:
         tile_keys: the most keys in a tile, 64 or 128. Heads above 128 always take 64.
         blocks: how many thread blocks to fill by splitting long contexts. `None` is one for each SM; 1 never splits.
         min_split_keys: no context is split into pieces shorter than this.
+        scratch_bytes: how much of a quantised cache a prefill or a backward pass unpacks at a time. It always takes
+            at least one sequence.
     """
 
     tile_keys: int = 128
     blocks: int | None = None
     min_split_keys: int = 256
+    scratch_bytes: int = 2**29
 
     def __post_init__(self) -> None:
         if checks.integer("tile_keys", self.tile_keys) not in (64, 128):
@@ -25,3 +28,4 @@ class PagedAttentionConfig:
         if self.blocks is not None:
             checks.integer("blocks", self.blocks)
         checks.integer("min_split_keys", self.min_split_keys)
+        checks.integer("scratch_bytes", self.scratch_bytes)

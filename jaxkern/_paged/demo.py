@@ -1,4 +1,4 @@
-"""Paged attention in `python -m jaxkern`: a decode step and, on a GPU, a prefill with its gradients."""
+"""Paged attention in `python -m jaxkern`: decode steps and, on a GPU, a prefill with its gradients."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from jax import Array
 from jaxkern._common.accuracy import limit
 from jaxkern._common.demo import Demo
 from jaxkern._paged.api import paged_attention
-from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.cache import PagedKVCache, append_kv, gather_kv
 
 PAGE_SIZE = 16
 
@@ -36,6 +36,19 @@ def _dense(q: Array, k: Array, v: Array, table: Array, lengths: Array) -> Array:
     return jax.nn.dot_product_attention(q.astype(jnp.float32), k, v, mask=sees)
 
 
+def _quantized(k: Array, v: Array) -> PagedKVCache:
+    slots = jnp.arange(len(k) * PAGE_SIZE).reshape(-1, PAGE_SIZE)
+    return append_kv(PagedKVCache.create(*k.shape, k_format="fp8", v_format="turbo4"), k, v, slots)
+
+
+def _paged_quantized(q: Array, k: Array, v: Array, *indices: Array) -> Array:
+    return paged_attention(q, _quantized(k, v), *indices)
+
+
+def _dense_decoded(q: Array, k: Array, v: Array, table: Array, lengths: Array) -> Array:
+    return _dense(q, *gather_kv(_quantized(k, v), jnp.arange(len(k))[:, None]), table, lengths)
+
+
 def _with_gradients(f: Callable[..., Array], q: Array, k: Array, v: Array, *indices: Array) -> tuple:
     out, pull_back = jax.vjp(lambda *floats: f(*floats, *indices), q, k, v)
     return out, pull_back(q.astype(out.dtype))
@@ -56,6 +69,13 @@ def demos(on_gpu: bool) -> Iterator[Demo]:
         f"paged_attention, decoding: {sequences} sequences of {shape}",
         _paged,
         _dense,
+        _inputs(sequences, 1, keys, *heads),
+        limit(jnp.bfloat16),
+    )
+    yield Demo(
+        f"paged_attention, decoding from fp8 K and turbo4 V: {sequences} sequences of {shape}",
+        _paged_quantized,
+        _dense_decoded,
         _inputs(sequences, 1, keys, *heads),
         limit(jnp.bfloat16),
     )

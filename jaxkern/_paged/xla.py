@@ -14,6 +14,8 @@ from jax import lax
 from jaxkern._common.transforms import vary_like
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.cache import put, take
+from jaxkern._paged.formats.rotation import rotate
+from jaxkern._paged.packed import PackedPages, Pages, is_rotated
 
 TILE_TOKENS, BLOCK_KEYS = 128, 256
 GROUP_ELEMENTS = 2**24  # A bound on a step's scores and on its gathered keys.
@@ -26,6 +28,13 @@ class Pool(NamedTuple):
     pages: jax.Array
     wide: jax.Array
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.pages.shape
+
+    def read(self, page: jax.Array, offset: jax.Array) -> jax.Array:
+        return _read(self, page, offset)
+
 
 @jax.custom_jvp
 def _read(pool: Pool, page: jax.Array, offset: jax.Array) -> jax.Array:
@@ -35,6 +44,10 @@ def _read(pool: Pool, page: jax.Array, offset: jax.Array) -> jax.Array:
 @_read.defjvp
 def _(primals: tuple, tangents: tuple) -> tuple:
     return _read(*primals), take(tangents[0].wide, *primals[1:])
+
+
+def _pool(pages: Pages, wide: Any) -> Pool | PackedPages:
+    return pages if isinstance(pages, PackedPages) else Pool(lax.stop_gradient(pages), pages.astype(wide))
 
 
 def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
@@ -60,7 +73,7 @@ def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
     sinks = jnp.full((len(token), q_heads), -jnp.inf, wide) if batch.sinks is None else batch.sinks[sequence]
     queries = take(q, jnp.where(low < high, token, -1))  # A row that sees no key is padding, whatever it holds.
 
-    k_pool, v_pool = (Pool(lax.stop_gradient(x), x.astype(wide)) for x in (batch.k_pages, batch.v_pages))
+    k_pool, v_pool = (_pool(x, wide) for x in (batch.k_pages, batch.v_pages))
     attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), k_pool, v_pool, batch.table)
     by_group = lambda x: x.reshape(groups, per_group, *x.shape[1:])
     work = jax.tree.map(by_group, (queries, sinks.astype(wide), sequence, low, high))
@@ -75,8 +88,8 @@ def _attend_tiles(
     options: Options,
     block: int,
     steps: int,
-    k_pool: Pool,
-    v_pool: Pool,
+    k_pool: Pool | PackedPages,
+    v_pool: Pool | PackedPages,
     table: jax.Array,
     q: jax.Array,
     sinks: jax.Array,
@@ -85,8 +98,10 @@ def _attend_tiles(
     high: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """For `q [tiles, tokens, Hq, D]`, each of whose rows sees the keys `[low, high)` of its tile's sequence."""
-    pages, page_size, kv_heads, dim = k_pool.pages.shape
+    pages, page_size, kv_heads, dim = k_pool.shape
     dtype, wide, sees_any = q.dtype, sinks.dtype, low < high
+    if is_rotated(k_pool):
+        q = rotate(q)
     first, end = jnp.where(sees_any, low, 2**30).min(axis=1), jnp.where(sees_any, high, 0).max(axis=1)
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, dim).astype(wide)  # Widened for the sake of its gradient, too.
     product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=wide)
@@ -95,7 +110,7 @@ def _attend_tiles(
         out, peak, total = state
         key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)[None]
         page = jnp.where(key < end[:, None], take(table, sequence[:, None], key // page_size), -1)
-        k, v = (_read(pool, page, key % page_size).astype(dtype) for pool in (k_pool, v_pool))
+        k, v = (pool.read(page, key % page_size).astype(dtype) for pool in (k_pool, v_pool))
         sees = (
             ((page >= 0) & (page < pages))[:, None]
             & (low[..., None] <= key[:, None])
@@ -122,4 +137,6 @@ def _attend_tiles(
     empty = total == 0
     total = jnp.where(empty, 1, total)
     out = jnp.where((empty | ~sees_any[..., None, None])[..., None], 0, out / total[..., None])
+    if is_rotated(v_pool):
+        out = rotate(out, back=True)
     return out.reshape(q.shape).astype(dtype), jnp.where(empty, -jnp.inf, peak + jnp.log(total)).reshape(q.shape[:-1])

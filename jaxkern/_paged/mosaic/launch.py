@@ -1,6 +1,8 @@
 """Picks tile sizes, and runs the kernels of one call."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +13,13 @@ from jax.experimental import pallas as pl
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.cache import PagedKVCache
-from jaxkern._paged.mosaic import plan
+from jaxkern._paged.mosaic import packed_decode, packed_pool, plan, unpack
 from jaxkern._paged.mosaic.combine import combine
 from jaxkern._paged.mosaic.forward import forward
 from jaxkern._paged.mosaic.page_gradient import page_gradient
 from jaxkern._paged.mosaic.query_gradient import Queries, query_gradient
 from jaxkern._paged.mosaic.tiles import Paging, Schedule
+from jaxkern._paged.packed import PackedPages
 
 # By head size. The rings take whatever shared memory the queries leave.
 PREFILL = {
@@ -37,6 +40,12 @@ QUERY_GRADIENT = {
     256: Schedule(2, 64, 2, 1, 256, 256),
 }
 BACKWARD_HEAD_SIZES = tuple(QUERY_GRADIENT)
+# Over a quantised cache: for one tile of rows, and for more.
+PACKED_DECODE = {
+    64: (packed_decode.Schedule(1, 2, 4), packed_decode.Schedule(2, 2, 3)),
+    128: (packed_decode.Schedule(1, 2, 4), packed_decode.Schedule(2, 2, 2)),
+    256: (packed_decode.Schedule(1, 2, 2), packed_decode.Schedule(1, 2, 2)),
+}
 
 
 class Tuning(NamedTuple):
@@ -45,6 +54,7 @@ class Tuning(NamedTuple):
     tile_keys: int
     blocks: int
     min_split_keys: int
+    scratch_bytes: int
 
     def limit(self, schedule: Schedule) -> Schedule:
         return dataclasses.replace(schedule, keys=min(schedule.keys, self.tile_keys))
@@ -52,11 +62,13 @@ class Tuning(NamedTuple):
 
 def obstacle(q: jax.Array, cache: PagedKVCache) -> str | None:
     """Why the kernels cannot take this 16-bit `q` and this cache, if they cannot."""
+    if cache.quantized and (reason := packed_pool.obstacle(cache.k_pages)):
+        return reason
     if cache.head_dim not in PREFILL:
         return f"the head size is {cache.head_dim}, and the kernels take {', '.join(map(str, PREFILL))}"
     if cache.page_size % 8:
         return f"the page size is {cache.page_size}, and the kernels take multiples of 8"
-    if not q.dtype == cache.k_pages.dtype == cache.v_pages.dtype:
+    if any(not isinstance(x, PackedPages) and x.dtype != q.dtype for x in (cache.k_pages, cache.v_pages)):
         return f"q is {q.dtype} and the cache is {cache.k_format}/{cache.v_format}, and the kernels need them to agree"
     return None
 
@@ -67,54 +79,84 @@ def _blank(options: Options, shape: tuple[int, ...], fill: float, dtype: Any) ->
 
 
 def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)`. Sequences whose rows fit one warpgroup go to the decode kernel, and the rest to prefill."""
+    """`(out, lse)`. Sequences whose rows fit one warpgroup go to a decode kernel, and the rest to prefill."""
     (tokens, q_heads, dim), q_len = batch.q.shape, batch.sequences.q_len
     results = (
         _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype),
         _blank(options, (tokens * q_heads,), -jnp.inf, jnp.float32),
     )
 
-    def run(name: str, schedule: Schedule, chosen: jax.Array, longest: int) -> None:
-        schedule = tuning.limit(schedule)
-        paging = Paging.of(batch, schedule.keys)
-        spread = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
+    def run(
+        kernel: Callable[..., tuple],
+        schedule: Any,
+        align: int,
+        spread: int,
+        batch: Batch,
+        longest: int,
+        startup: int = 0,
+    ) -> None:
         # Splitting costs a launch, so it is left out where it cannot happen. A ragged batch may be mostly padding.
         fewest_tiles = 1 if options.ragged else pl.cdiv(longest * batch.group, schedule.rows)
         if spread < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
             spread = 0
         tiles = dataclasses.replace(options, max_q_len=longest).tile_bound(
-            len(q_len), tokens, batch.group, schedule.rows
+            len(batch.table), tokens, batch.group, schedule.rows
         )
         min_steps = pl.cdiv(tuning.min_split_keys, schedule.keys)
-        tiling = plan.Tiling(schedule.rows, schedule.keys, paging.chunk, tiles, spread, min_steps)
-        if longest * batch.group <= schedule.rows:
+        tiling = plan.Tiling(schedule.rows, schedule.keys, align, tiles, spread, min_steps, startup=startup)
+        if startup or longest * batch.group <= schedule.rows:
             tiling = tiling.in_waves(batch.capacity)
-        items = plan.plan(batch.sequences._replace(q_len=jnp.where(chosen, q_len, 0)), options, batch.group, tiling)
-        parts = forward(f"paged_attention_{name}", items, batch, options, schedule, results, parts=tiling.spread)
+        items = plan.plan(batch.sequences, options, batch.group, tiling)
+        parts = kernel(items, batch, options, schedule, results, parts=tiling.spread)
         if spread:
             combine(items, batch, parts, results, schedule.rows, used_rows=min(schedule.rows, longest * batch.group))
 
+    def run_floats(name: str, schedule: Schedule, longest: int, batch: Batch) -> None:
+        schedule = tuning.limit(schedule)
+        spread = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
+        kernel = functools.partial(forward, f"paged_attention_{name}")
+        run(kernel, schedule, Paging.of(batch, schedule.keys).chunk, spread, batch, longest)
+
+    def run_packed(longest: int, batch: Batch) -> None:
+        schedule = PACKED_DECODE[dim][longest * batch.group > packed_decode.ROWS]
+        if all(isinstance(x, PackedPages) and sum(x.format.planes) < 16 for x in (batch.k_pages, batch.v_pages)):
+            schedule = schedule._replace(ahead=2)  # Under 8 bits a value, one step has too few bytes in flight.
+        spread = tuning.blocks * schedule.warpgroups // batch.kv_heads if tuning.blocks > 1 else 0
+        align = schedule.chunk(batch.k_pages.shape[1])
+        run(packed_decode.packed_decode, schedule, align, spread, batch, longest, packed_decode.STARTUP_KEYS)
+
+    def only(chosen: jax.Array) -> Batch:
+        return batch._replace(sequences=batch.sequences._replace(q_len=jnp.where(chosen, q_len, 0)))
+
     short = max(WARPGROUP_ROWS // batch.group, 1)
     if options.ragged or options.max_q_len <= short:
-        run("decode", DECODE[dim], q_len <= short, min(short, options.max_q_len))
+        decode = run_packed if batch.quantized else functools.partial(run_floats, "decode", DECODE[dim])
+        decode(min(short, options.max_q_len), only(q_len <= short))
     if options.max_q_len > short:
-        run("prefill", PREFILL[dim], q_len > short, options.max_q_len)
+        prefill = functools.partial(run_floats, "prefill", PREFILL[dim], options.max_q_len)
+        unpack.over_floats(prefill, only(q_len > short), options, tuning.scratch_bytes)
     return jax.freeze(results[0]), jax.freeze(results[1])
 
 
 def gradients(
     batch: Batch, options: Options, tuning: Tuning, d_out: jax.Array, lse: jax.Array, delta: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of q, and in float32 those of the K and V pages."""
+) -> tuple[jax.Array, PagedKVCache | None]:
+    """The gradient of q, and in float32 that of the cache, unless it is quantised."""
     tokens, q_heads, dim = batch.q.shape
     schedule = tuning.limit(QUERY_GRADIENT[dim])
-    tiles = options.tile_bound(len(batch.table), tokens, batch.group, schedule.rows)
-    tiling = plan.Tiling(schedule.rows, schedule.keys, Paging.of(batch, schedule.keys).chunk, tiles)
-    items = plan.plan(batch.sequences, options, batch.group, tiling)
-    padded_rows = plan.cdiv(batch.sequences.q_len * batch.group, schedule.rows) * schedule.rows
-    first_packed = jnp.cumsum(padded_rows, dtype=jnp.int32) - padded_rows
-
     dq_ref = _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype)
     queries = Queries(batch.q.reshape(-1, dim), d_out.reshape(-1, dim), lse.reshape(-1), delta.reshape(-1))
-    packed = query_gradient(items, batch, options, schedule, queries, first_packed, dq_ref)
-    return jax.freeze(dq_ref), *page_gradient(batch, options, packed, first_packed)
+
+    def write_dq(batch: Batch) -> tuple[Queries, jax.Array]:
+        tiles = options.tile_bound(len(batch.table), tokens, batch.group, schedule.rows)
+        tiling = plan.Tiling(schedule.rows, schedule.keys, Paging.of(batch, schedule.keys).chunk, tiles)
+        items = plan.plan(batch.sequences, options, batch.group, tiling)
+        padded_rows = plan.cdiv(batch.sequences.q_len * batch.group, schedule.rows) * schedule.rows
+        first_packed = jnp.cumsum(padded_rows, dtype=jnp.int32) - padded_rows
+        return query_gradient(items, batch, options, schedule, queries, first_packed, dq_ref), first_packed
+
+    if batch.quantized:
+        unpack.over_floats(write_dq, batch, options, tuning.scratch_bytes)
+        return jax.freeze(dq_ref), None
+    d_pages = page_gradient(batch, options, *write_dq(batch))
+    return jax.freeze(dq_ref), PagedKVCache(*d_pages)

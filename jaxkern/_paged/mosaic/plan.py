@@ -69,12 +69,20 @@ class Tiling(NamedTuple):
     spread: int = 0  # The most runs that split tiles may have in all. They come first in the plan.
     min_steps: int = 1  # No run is cut shorter than this.
     waves: int = 1  # `spread` fills the GPU this many times.
+    startup: int = 0  # For a kernel bound by arithmetic, the keys that a run could take in the time it needs to start.
+
+    def time(self, wave: int, waves: int, keys: Any) -> Any:
+        """Of such a kernel, if the tiles share `keys` equally. A wave that is partly full takes as long as any."""
+        runs = self.tiles * max(waves * wave // self.tiles, 1)
+        return -(-runs // wave) * (keys / runs + self.startup)
 
     def in_waves(self, capacity: int) -> "Tiling":
         """Lets a large batch be cut finer than one run a block: a long run that starts last finishes alone."""
         if not self.spread:
             return self
         waves = max(min(MAX_WAVES, self.tiles, self.tiles * capacity // (self.spread * WAVE_KEYS)), 1)
+        if self.startup:
+            waves = min(range(waves, MAX_WAVES + 1), key=lambda n: self.time(self.spread, n, self.tiles * capacity))
         return self._replace(spread=self.spread * waves, waves=waves)
 
 
@@ -89,8 +97,13 @@ def plan(sequences: Sequences, options: Options, group: int, tiling: Tiling) -> 
         # Rounding down keeps the runs within `spread`, and float32 cannot overflow.
         total = jnp.maximum(jnp.sum(tiles.astype(jnp.float32) * steps), 1)
         wave = tiling.spread // tiling.waves
-        runs = wave * jnp.clip(jnp.floor(total * (tiling.keys / (wave * WAVE_KEYS))), 1, tiling.waves)
-        share = (steps * (runs + 0.25) / total).astype(jnp.int32)
+        waves = jnp.clip(jnp.floor(total * (tiling.keys / (wave * WAVE_KEYS))), 1, tiling.waves)
+        if tiling.startup:
+            least, best = waves, jnp.float32(jnp.inf)
+            for n in range(1, tiling.waves + 1):
+                time = jnp.where(n >= least, tiling.time(wave, n, total * tiling.keys), jnp.inf)
+                waves, best = jnp.where(time < best, n, waves), jnp.minimum(time, best)
+        share = (steps * (wave * waves + 0.25) / total).astype(jnp.int32)
         splits = jnp.maximum(jnp.minimum(share, div(steps, tiling.min_steps)), 1)
         counts = jnp.concatenate([jnp.where(splits > 1, tiles * splits, 0), jnp.where(splits > 1, 0, tiles)])
 

@@ -1,0 +1,104 @@
+"""Unpacks the pages that some sequences' queries see into 16-bit scratch, for the kernels that read a key many times.
+
+A warp takes a block of 8 tokens of one KV head at a time, and each thread a quarter of a token. Turbo formats are
+rotated back here, so the float kernels need to know nothing of them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxkern._hopper import lanes
+from jaxkern._hopper.launch import Refs, launch
+from jaxkern._paged.batch import Batch, Options
+from jaxkern._paged.formats.base import GROUP
+from jaxkern._paged.formats.rotation import rotate_parts
+from jaxkern._paged.mosaic import packed_pool
+from jaxkern._paged.mosaic.packed_pool import Reader, columns, stack
+from jaxkern._paged.mosaic.plan import cdiv
+from jaxkern._paged.packed import BLOCK
+
+STEP_KEYS, STEPS = lanes.WARPS * BLOCK, 4  # For a thread block.
+
+
+def over_floats(run: Callable[[Batch], Any], batch: Batch, options: Options, scratch_bytes: int) -> None:
+    """Calls `run`, which writes to references, on the batch with float pages.
+
+    A quantised batch goes a few sequences at a time: as many as fit `scratch_bytes` at the table's full length, and
+    at least one.
+    """
+    if not batch.quantized:
+        run(batch)
+        return
+    sequences, each = len(batch.table), 2 * batch.capacity * batch.kv_heads * batch.q.shape[2] * batch.q.dtype.itemsize
+    count = max(min(scratch_bytes // each, (2**31 - 1) // batch.capacity), 1)
+    if count >= sequences:
+        run(_unpack(batch, options))
+        return
+    # Most sequences of a mixed batch have no queries here, and get no turn.
+    turns = jnp.cumsum(batch.sequences.q_len > 0, dtype=jnp.int32)
+
+    def one_pass(i: jax.Array, _: None) -> None:
+        chosen = jnp.searchsorted(turns, i * count + jnp.arange(count, dtype=jnp.int32), "right", method="compare_all")
+        pick = lambda x: x.at[chosen].get(mode="fill", fill_value=0)  # Past the end: sequences without queries.
+        sinks, table, own = jax.tree.map(pick, (batch.sinks, batch.table, batch.sequences))
+        run(_unpack(batch._replace(sinks=sinks, table=table, sequences=own), options))
+
+    lax.fori_loop(0, cdiv(turns[-1], count), one_pass, None)
+
+
+def _unpack(batch: Batch, options: Options) -> Batch:
+    """The same call over float pages, with a page for each entry of the table. Only keys that are seen are written."""
+    (sequences, entries), (pages, page_size, kv_heads, dim) = batch.table.shape, batch.k_pages.shape
+    dtype, groups = batch.q.dtype, dim // (4 * GROUP)
+
+    def body(refs: Refs, sequence: jax.Array, span: jax.Array, kv_head: jax.Array) -> None:
+        low, high = refs.low[sequence], refs.high[sequence]
+        start = span * (STEPS * STEP_KEYS)
+
+        @pl.loop(jnp.int32(0), jnp.where((start < high) & (start + STEPS * STEP_KEYS > low), jnp.int32(STEPS), 0))
+        def _(step: jax.Array) -> None:
+            warp, lane = lanes.warp_and_lane()
+            g, t = lane >> 2, lane & 3
+            key = start + step * STEP_KEYS + warp * BLOCK + g
+            seen = (key >= low) & (key < high)
+            page = packed_pool.look_up(refs.table, sequence, key, page_size, seen)
+            block, real = packed_pool.block_of(page, key, page_size), seen & (page < pages)
+            sides = (batch.k_pages, refs.k), (batch.v_pages, refs.v)
+            readers = [Reader.of(*side, kv_head, g, t * groups, groups) for side in sides]
+            loaded = [reader.load(block, real) for reader in readers]
+            row, first = sequence * batch.capacity + key, kv_head * dim + t * (dim // 4)
+            for reader, raw, out_ref in zip(readers, loaded, (refs.k_out, refs.v_out), strict=True):
+                pairs = [columns(pair) for pair in reader.unpack([raw], range(groups))]
+                words = stack([pair[group] for group in range(groups) for pair in pairs])
+                values = packed_pool.to_floats(words, reader.format.dtype) * reader.scale
+                if reader.format.rotated:
+                    values = rotate_parts(values, 4, back=True)
+                narrow = packed_pool.to_words(values, dtype)
+                for i in range(0, len(narrow), 4):
+                    lanes.store(out_ref, (row, first, 2 * i), stack(narrow[i : i + 4]), 16, real)
+
+    low, high = batch.sequences.keys_seen(options)
+    scratch = jax.ShapeDtypeStruct((sequences * batch.capacity, kv_heads * dim), dtype)
+    written = launch(
+        "paged_attention_unpack",
+        body,
+        grid=(sequences, pl.cdiv(batch.capacity, STEPS * STEP_KEYS), kv_heads),
+        inputs={
+            "low": low,
+            "high": high,
+            "table": batch.table,
+            "k": packed_pool.arrays(batch.k_pages),
+            "v": packed_pool.arrays(batch.v_pages),
+        },
+        outputs={"k_out": scratch, "v_out": scratch},
+    )
+    k_pages, v_pages = (x.reshape(-1, page_size, kv_heads, dim) for x in written.values())
+    own = jnp.arange(sequences * entries, dtype=jnp.int32).reshape(sequences, entries)
+    return batch._replace(
+        k_pages=k_pages, v_pages=v_pages, table=jnp.where((batch.table >= 0) & (batch.table < pages), own, -1)
+    )
