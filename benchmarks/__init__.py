@@ -6,4 +6,5 @@ SUITES = [
     "benchmarks.paged",
     "benchmarks.weights",
     "benchmarks.moba",
+    "benchmarks.kv_formats",
 ]

@@ -56,7 +56,7 @@ def _lengths(shape: Shape) -> np.ndarray:
     return lengths
 
 
-def _inputs(shape: Shape, page: int) -> tuple:
+def inputs(shape: Shape, page: int) -> tuple:
     lengths = _lengths(shape)
     used = np.arange(shape.kv_len // page) < lengths[:, None] // page
     table = np.full(used.shape, -1, np.int32)
@@ -86,7 +86,7 @@ def _last_sequence(q: jax.Array, cache: jaxkern.PagedKVCache, table: jax.Array) 
     return [x.astype(jnp.float32) for x in (q[-1, -CHECKED:], *jaxkern.gather_kv(cache, table[-1]))]
 
 
-def _expected(q: jax.Array, cache: jaxkern.PagedKVCache, table: jax.Array, _: jax.Array) -> jax.Array:
+def expected(q: jax.Array, cache: jaxkern.PagedKVCache, table: jax.Array, _: jax.Array) -> jax.Array:
     return _dense(*_last_sequence(q, cache, table))
 
 
@@ -96,7 +96,7 @@ def _expected_gradients(q: jax.Array, cache: jaxkern.PagedKVCache, table: jax.Ar
     return [x[-CHECKED:] for x in (out, *pull_back(inputs[0]))]
 
 
-def _select(out: jax.Array) -> jax.Array:
+def select(out: jax.Array) -> jax.Array:
     return out[-1, -CHECKED:]
 
 
@@ -105,11 +105,11 @@ def _select_gradients(results: tuple) -> list:
 
 
 def _case(kind: str, table: Table, shape: Shape, page: int, note: str = "", **fields: Any) -> Case:
-    forward: dict[str, Any] = {"run": jaxkern.paged_attention, "expected": _expected, "select": _select}
+    forward: dict[str, Any] = {"run": jaxkern.paged_attention, "expected": expected, "select": select}
     fields = forward | {"limit": limit(jnp.bfloat16)} | fields
-    inputs: Callable[[], tuple] = functools.partial(_inputs, shape, page)
+    make: Callable[[], tuple] = functools.partial(inputs, shape, page)
     name, label = f"paged/{kind}/{shape}/page{page}", f"{shape.label}{note}, pages of {page}"
-    return Case(name, table, label, inputs, **fields)
+    return Case(name, table, label, make, **fields)
 
 
 def cases() -> Iterator[Case]:

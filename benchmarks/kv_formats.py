@@ -1,0 +1,93 @@
+"""Quantised caches beside bfloat16: decode, drafts, prefill and `append_kv`."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern
+from benchmarks import paged
+from benchmarks.case import Case, Table
+from benchmarks.paged import DECODE, PREFILL, Shape
+from jaxkern._common.accuracy import limit
+
+PAGE = 16
+PAIRS = [(name, name) for name in ("bf16", "fp8", "turbo8", "nvfp4", "turbo4", "turbo3", "turbo2")]
+PAIRS += [("bf16", "turbo4")]
+OTHER_DECODES = [*DECODE[1:], DECODE[0]._replace(q_len=4), DECODE[0]._replace(dim=64)]
+
+_DECODE = Table(
+    "Quantised caches: decode", "K/V formats, shuffled pages of 16. The bytes are the cache's, q's and out's."
+)
+_PREFILL = Table("Quantised caches: prefill", "K/V formats, shuffled pages of 16. Unpacking is included.")
+_APPEND = Table("Quantised caches: append", "`append_kv` of 8 heads of 128 into a donated pool.")
+
+
+def _empty(shape: Shape, pair: tuple[str, str]) -> jaxkern.PagedKVCache:
+    pages = shape.batch * shape.kv_len // PAGE
+    return jaxkern.PagedKVCache.create(pages, PAGE, shape.kv_heads, shape.dim, k_format=pair[0], v_format=pair[1])
+
+
+def _inputs(shape: Shape, pair: tuple[str, str]) -> tuple:
+    q, floats, *indices = paged.inputs(shape, PAGE)
+    slots = np.arange(floats.num_pages * PAGE).reshape(-1, PAGE)
+    return q, jaxkern.append_kv(_empty(shape, pair), floats.k_pages, floats.v_pages, slots), *indices
+
+
+def _append_inputs(shape: Shape, pair: tuple[str, str], tokens: int) -> tuple:
+    rng = np.random.default_rng(0)
+    k, v = rng.standard_normal((2, tokens, shape.kv_heads, shape.dim), np.float32).astype(jnp.bfloat16)
+    return _empty(shape, pair), k, v, rng.permutation(shape.batch * shape.kv_len)[:tokens].astype(np.int32)
+
+
+def _append(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
+    return jaxkern.append_kv(cache, k, v, slots), slots
+
+
+def _appended(results: tuple) -> tuple:
+    """The decoded pages of the first few slots."""
+    cache, slots = results
+    return jaxkern.gather_kv(cache, slots[:64] // PAGE)
+
+
+def _appended_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
+    return _appended((jaxkern.append_kv(cache, k, v, slots, implementation="xla"), slots))
+
+
+def _case(kind: str, table: Table, shape: Shape, pair: tuple[str, str]) -> Case:
+    name, inputs = "_".join(pair), functools.partial(_inputs, shape, pair)
+    moved = (
+        jax.eval_shape(lambda: _empty(shape, pair)).nbytes + 4 * shape.batch * shape.q_len * shape.q_heads * shape.dim
+    )
+    return Case(
+        f"kv_formats/{kind}/{shape}/{name}",
+        table,
+        f"{shape.label}, {'/'.join(pair)}",
+        inputs,
+        jaxkern.paged_attention,
+        paged.expected,
+        limit(jnp.bfloat16),
+        select=paged.select,
+        bytes=moved if kind == "decode" else None,
+        flops=None if kind == "decode" else shape.flops,
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield from (_case("decode", _DECODE, DECODE[0], pair) for pair in PAIRS)
+    yield from (_case("decode", _DECODE, shape, (name, name)) for shape in OTHER_DECODES for name in ("bf16", "turbo4"))
+    yield from (_case("prefill", _PREFILL, PREFILL[0], pair) for pair in PAIRS)
+    for name, tokens in (("bf16", 64), ("turbo4", 64), ("bf16", 4096), ("turbo4", 4096)):
+        yield Case(
+            f"kv_formats/append/{tokens}/{name}",
+            _APPEND,
+            f"{tokens} tokens, {name}",
+            functools.partial(_append_inputs, DECODE[0], (name, name), tokens),
+            _append,
+            _appended_by_xla,
+            limit(jnp.bfloat16),
+            select=_appended,
+            donate={0: 0},
+        )
