@@ -60,19 +60,21 @@ def test_the_gradient_of_q_alone_fits_beside_a_pool_past_int32():
     program.assert_not_copied(args[1])
 
 
+def decode_loop(q, cache, table, lengths, implementation=None):
+    def step(state, _):
+        q, cache, lengths = state
+        cache = jaxkern.copy_pages(cache, table[:, 0], table[:, 1])
+        slots = jaxkern.kv_slots(cache, table, jnp.arange(len(table)), lengths)
+        cache = jaxkern.append_kv(cache, q[:, 0, :8], q[:, 0, 8:16], slots)
+        q = jaxkern.paged_attention(q, cache, table, lengths + 1, implementation=implementation)
+        return (q, cache, lengths + 1), None
+
+    return lax.scan(step, (q, cache, lengths), length=4)[0]
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_decode_loop_does_not_copy_the_pool(implementation):
-    def loop(q, cache, table, lengths):
-        def step(state, _):
-            q, cache, lengths = state
-            cache = jaxkern.copy_pages(cache, table[:, 0], table[:, 1])
-            slots = jaxkern.kv_slots(cache, table, jnp.arange(len(table)), lengths)
-            cache = jaxkern.append_kv(cache, q[:, 0, :8], q[:, 0, 8:16], slots)
-            q = jaxkern.paged_attention(q, cache, table, lengths + 1, implementation=implementation)
-            return (q, cache, lengths + 1), None
-
-        return lax.scan(step, (q, cache, lengths), length=4)[0]
-
+    loop = lambda *args: decode_loop(*args, implementation)
     args = arguments(DECODE[0])
     offline.compile(loop, *args, donate_argnums=1).assert_in_place(args[1])
 

@@ -67,3 +67,12 @@ def test_a_long_context_takes_most_of_the_blocks():
     found = [item for _, item in items(sequences, Options(True, None, 1.0, None, 1, False), 4, tiling)]
     assert [item.sequence for item in found] == [7] * 31 + list(range(7))
     assert max(item.steps for item in found) == 26
+
+
+@pytest.mark.parametrize(("count", "splits"), [(64, 1), (70, 3), (40, 3), (8, 8)])
+def test_a_kernel_bound_by_arithmetic_gets_waves_that_are_nearly_full(count, splits):
+    kv_len = np.full(count, 4096, np.int32)
+    sequences = Sequences(np.arange(count, dtype=np.int32), np.ones(count, np.int32), kv_len - 1, kv_len)
+    tiling = plan.Tiling(rows=8, keys=64, align=16, tiles=count, spread=66, startup=256).in_waves(capacity=4096)
+    found = [item for _, item in items(sequences, Options(True, None, 1.0, None, 1, False), 4, tiling)]
+    assert {item.splits for item in found} == {splits} and sum(item.steps for item in found) == count * 64

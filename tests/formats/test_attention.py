@@ -1,0 +1,70 @@
+"""Attention over a quantised cache equals the reference over its decoded values."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxkern import PagedAttentionConfig
+from tests.formats.cases import attend, check, check_gradients, quantize
+from tests.helpers import assert_close, limit
+from tests.paged.cases import problem, want
+
+SPLIT = PagedAttentionConfig(blocks=2, min_split_keys=64)
+
+
+def test_decode_with_split_contexts_holes_and_sinks(implementation):
+    p = problem(1, [200, 0, 5], heads=(6, 2), dim=128, sinks=True)
+    p.table[0, 3] = -1
+    check(p, "turbo4", "nvfp4", implementation, config=SPLIT)
+
+
+def test_drafts_with_a_window_and_a_cap(implementation):
+    p = problem(3, [90, 2], heads=(5, 1), dim=64, page=8, dtype="float16", window=20, soft_cap=2.0)
+    check(p, "turbo8", "turbo3", implementation)
+
+
+def test_a_mixed_batch_in_passes_with_gradients(implementation):
+    p = problem([20, 1, 18], [45, 30, 18], heads=(4, 1), dim=64, page=24, sinks=True, tokens=40)
+    check_gradients(p, "fp8", "turbo2", implementation, config=PagedAttentionConfig(blocks=1, scratch_bytes=40_000))
+
+
+def test_float32_queries_on_a_cache_that_the_kernels_do_not_take():
+    p = problem([2, 7], [11, 30], heads=(2, 1), dim=32, page=3, dtype="float32", causal=False, window=5)
+    check(p, "turbo3", "fp32", "xla")
+
+
+@pytest.mark.sweep
+def test_64_bit_mode_and_strict_ranks(implementation):
+    p = problem(1, [20], heads=(2, 1), dim=64, sinks=True)
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
+        cache, decoded = quantize(p, "fp8", "turbo2")
+        got = attend(p, cache, p.q, p.sinks, implementation=implementation)
+    assert_close(got, want(decoded), limit(p.q.dtype))
+
+
+@pytest.mark.sweep
+def test_queries_and_keys_far_outside_float16_s_range(implementation):
+    p = problem(1, [70, 9], heads=(2, 1), dim=64)
+    huge = lambda x, factor: (x.astype(np.float32) * factor).astype(x.dtype)
+    check(
+        dataclasses.replace(p, q=huge(p.q, 1e-12), k=huge(p.k, 1e12), v=huge(p.v, 1e4)),
+        "turbo8",
+        "turbo2",
+        implementation,
+    )
+    check(
+        dataclasses.replace(p, q=huge(p.q, 1e5), k=huge(p.k, 1e-5), v=huge(p.v, 1e-20)),
+        "turbo2",
+        "turbo8",
+        implementation,
+    )
+
+
+def test_the_manual_s_example_runs():
+    page, names = (Path(__file__).parents[2] / "docs/kv-formats.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert_close(names["out"], np.ones((1, 1, 8, 128)), 0.1)
