@@ -249,7 +249,7 @@ def append_kv(
         k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast or quantised to the cache's format.
         v: the same shape.
         slots: `[N]`, each `page · page_size + offset`, as from `kv_slots`. One outside the pool is skipped.
-        implementation: what quantises: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
+        implementation: what quantises: `"mosaic"` for one launch, or `"xla"`, which `None` also picks.
     """
     shapes = checks.Shapes()
     cache = check_cache(shapes, cache)
@@ -259,7 +259,7 @@ def append_kv(
         obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
     else:
         obstacle = "a float cache needs only XLA's scatter"
-        implementation = "xla" if implementation is None else implementation
+    implementation = "xla" if implementation is None else implementation
     choice = dispatch.choose("append_kv", implementation, obstacle)
     return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
 
