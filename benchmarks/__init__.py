@@ -3,6 +3,7 @@
 # Each module here has `cases()`, which yields `benchmarks.case.Case`s.
 SUITES = [
     "benchmarks.delta_rule",
+    "benchmarks.block",
     "benchmarks.paged",
     "benchmarks.weights",
     "benchmarks.moba",

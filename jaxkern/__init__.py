@@ -1,6 +1,9 @@
 """Fast kernels for hybrid language models, as pure functions on JAX arrays."""
 
 from jaxkern._attention.api import ATTENTION_RESIDUALS, attention
+from jaxkern._block.api import gated_delta_net, ragged_gated_delta_net
+from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
+from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
 from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
@@ -23,12 +26,15 @@ __version__ = "0.1.0"
 __all__ = [
     "ATTENTION_RESIDUALS",
     "DELTA_RULE_RESIDUALS",
+    "GATED_DELTA_NET_RESIDUALS",
     "MOBA_BLOCKS",
     "PAGED_ATTENTION_RESIDUALS",
     "PROJECTION_RESIDUALS",
     "ROPE_RESIDUALS",
     "DeltaRuleConfig",
     "FallbackWarning",
+    "GatedDeltaNetParams",
+    "GatedDeltaNetState",
     "MobaConfig",
     "PagedAttentionConfig",
     "PagedKVCache",
@@ -39,6 +45,7 @@ __all__ = [
     "attention",
     "copy_pages",
     "fused_projections",
+    "gated_delta_net",
     "gated_delta_rule",
     "gather_kv",
     "kv_slots",
@@ -50,5 +57,6 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope",
     "quantized_matmul",
+    "ragged_gated_delta_net",
     "ragged_gated_delta_rule",
 ]

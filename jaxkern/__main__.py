@@ -18,6 +18,7 @@ from jaxkern._common.demo import Demo
 # Each operation's name here, and the module with its `demos`.
 OPERATIONS = {
     "delta_rule": "jaxkern._delta_rule.demo",
+    "block": "jaxkern._block.demo",
     "paged": "jaxkern._paged.demo",
     "weights": "jaxkern._weights.demo",
     "rope": "jaxkern._rope.demo",

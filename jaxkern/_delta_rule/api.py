@@ -1,6 +1,7 @@
 """The public functions of the gated delta rule: their meaning, their checks, and the choice of implementation."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxkern._common import checks, dispatch
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import shard_count
-from jaxkern._delta_rule import forms
+from jaxkern._delta_rule import forms, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
 
 MAX_KERNEL_HEAD_SIZE = 256
@@ -28,6 +29,7 @@ def gated_delta_rule(
     scale: float | Array | None = None,
     normalize_qk: bool = False,
     segment_ids: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
     config: DeltaRuleConfig | None = None,
 ) -> tuple[Array, Array]:
@@ -48,13 +50,16 @@ def gated_delta_rule(
         normalize_qk: first apply `x·rsqrt(Σx² + 1e-6)` to q and k.
         segment_ids: `[B, T]` integers. A run of equal ids is a document, and a negative id is padding, whose output is
             zero. `state` starts the first document, later ones start from zero, and the last one's state is returned.
+        axis_name: inside `shard_map`, the mesh axis over which `T` is split, in order. `state` is then the whole
+            sequence's first, and its last is returned on every device.
         implementation: `"mosaic"` or `"xla"`; by default the fastest that applies.
         config: overrides the kernels' heuristics.
 
     Returns:
         The output `[B, T, Hv, V]` and the final state `[B, Hv, K, V]`. Both are differentiable.
     """
-    shapes = checks.Shapes()
+    split.check_axis(axis_name)
+    shapes, given_ids = checks.Shapes(), segment_ids
     q, k, v, g, beta = _tokens(shapes, "*B T", q, k, v, g, beta)
     first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
@@ -63,7 +68,12 @@ def gated_delta_rule(
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
         return jnp.zeros_like(v), empty if first is None else first
-    out, last = forms.gated_delta_rule(options, *_one_key_head_a_device(q, k, v), v, g, beta, first, segment_ids)
+    q, k = _one_key_head_a_device(q, k, v)
+    rule = lambda values, start: forms.gated_delta_rule(options, q, k, values, g, beta, start, segment_ids)
+    if axis_name is None:
+        out, last = rule(v, first)
+    else:  # Renumbered ids could not be compared between devices.
+        out, last = split.across_devices(rule, v, shapes["K"], first, jax.tree.map(jnp.asarray, given_ids), axis_name)
     return _times(out, factor), last
 
 
@@ -110,6 +120,21 @@ def ragged_gated_delta_rule(
     shapes = checks.Shapes()
     q, k, v, g, beta = _tokens(shapes, "N", q, k, v, g, beta)
     states = shapes.floats("pool", pool, "slots Hv K V", (g.dtype.name,))
+    indices = ragged_indices(shapes, cu_seqlens, read_slots, slots, save_slots)
+    if max_seqlen is not None:
+        max_seqlen = checks.integer("max_seqlen", max_seqlen)
+    options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
+        return jnp.zeros_like(v), states
+    q, k = _one_key_head_a_device(q, k, v)
+    out, states = forms.ragged_gated_delta_rule(options, max_seqlen, q, k, v, g, beta, states, *indices)
+    return _times(out, factor), states
+
+
+def ragged_indices(
+    shapes: checks.Shapes, cu_seqlens: Any, read_slots: Any, slots: Any, save_slots: Any
+) -> tuple[Array, Array, Array, Array | None]:
+    """The same four, checked, as int32."""
     slots = shapes.indices("slots", slots, "S")
     cu_seqlens = shapes.indices("cu_seqlens", cu_seqlens, "S+1")
     if shapes["S+1"] != shapes["S"] + 1:
@@ -117,16 +142,7 @@ def ragged_gated_delta_rule(
     read_slots = slots if read_slots is None else shapes.indices("read_slots", read_slots, "S")
     if save_slots is not None:
         save_slots = shapes.indices("save_slots", save_slots, "N")
-    if max_seqlen is not None:
-        max_seqlen = checks.integer("max_seqlen", max_seqlen)
-    options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
-    if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
-        return jnp.zeros_like(v), states
-    q, k = _one_key_head_a_device(q, k, v)
-    out, states = forms.ragged_gated_delta_rule(
-        options, max_seqlen, q, k, v, g, beta, states, cu_seqlens, read_slots, slots, save_slots
-    )
-    return _times(out, factor), states
+    return cu_seqlens, read_slots, slots, save_slots
 
 
 def _tokens(
@@ -164,10 +180,14 @@ def _options(
     scale = q.shape[-1] ** -0.5 if scale is None else checks.number("scale", scale)
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
-    size = max(q.shape[-1], v.shape[-1])
-    too_wide = f"a head has {size} channels, and the kernels take up to {MAX_KERNEL_HEAD_SIZE}"
-    obstacles = dispatch.needs_16_bits("q", q), too_wide if size > MAX_KERNEL_HEAD_SIZE else None
+    obstacles = dispatch.needs_16_bits("q", q), too_wide(max(q.shape[-1], v.shape[-1]))
     return forms.Options(dispatch.choose(operation, implementation, *obstacles), scale, normalize_qk, config), factor
+
+
+def too_wide(size: int) -> str | None:
+    """The obstacle that a head of this size is to the kernels."""
+    obstacle = f"a head has {size} channels, and the kernels take up to {MAX_KERNEL_HEAD_SIZE}"
+    return obstacle if size > MAX_KERNEL_HEAD_SIZE else None
 
 
 def _times(out: Array, factor: Array | None) -> Array:

@@ -22,7 +22,7 @@ def _inputs(batch: int, tokens: int, key_heads: int, heads: int, size: int) -> t
     return q, k, v, g, beta, normal((batch, heads, size, size))
 
 
-def _token_by_token(q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array) -> tuple[Array, Array]:
+def token_by_token(q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array) -> tuple[Array, Array]:
     """The definition, with `normalize_qk`. It is here because an installed copy has no `reference/`."""
 
     def key_like(x: Array) -> Array:
@@ -60,14 +60,14 @@ def demos(on_gpu: bool) -> Iterator[Demo]:
     yield Demo(
         f"gated_delta_rule with its gradients: {tokens} tokens, {shape}",
         functools.partial(_with_gradients, functools.partial(gated_delta_rule, normalize_qk=True)),
-        functools.partial(_with_gradients, _token_by_token),
+        functools.partial(_with_gradients, token_by_token),
         _inputs(1, tokens, key_heads, heads, size),
         limit(jnp.bfloat16, gradient=True),
     )
     yield Demo(
         f"ragged_gated_delta_rule, decoding: {sequences} sequences, {shape}",
         _decode,
-        _token_by_token,
+        token_by_token,
         _inputs(sequences, 1, key_heads, heads, size),
         limit(jnp.bfloat16),
     )

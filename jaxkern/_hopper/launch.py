@@ -22,6 +22,7 @@ def launch(
     inputs: Mapping[str, Any],
     outputs: Mapping[str, jax.ShapeDtypeStruct | None],
     scratch: Mapping[str, Any] = types.MappingProxyType({}),
+    reduction_bytes: int = 0,
     warpgroups: int = 1,
     approx_math: bool = True,
 ) -> dict[str, jax.Array]:
@@ -29,7 +30,8 @@ def launch(
 
     `refs` has an attribute for every input, output and scratch buffer, which is `None` where that entry is. The grid
     is flattened, last axis fastest, so no axis is limited to 65,535. Pallas adds no barriers of its own: a warp sees
-    another's writes to shared memory only after `commit_smem` or a barrier.
+    another's writes to shared memory only after `commit_smem` or a barrier. A sum across warps needs
+    `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup.
     """
     groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
@@ -45,13 +47,13 @@ def launch(
         scratch_types=tuple(allocated.values()),
         grid=(math.prod(grid),),
         grid_names=("block",),
-        num_threads=warpgroups,
-        thread_name="warpgroup",
+        num_threads=None if reduction_bytes else warpgroups,
+        thread_name=None if reduction_bytes else "warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             approx_math=approx_math,
             unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=reduction_bytes,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )(*given.values())

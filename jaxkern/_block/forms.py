@@ -1,0 +1,163 @@
+"""The steps before the delta rule, as kernels or in XLA, behind the shared transform rules.
+
+Where a device's channels do not suit the kernels, the XLA form stands in for them.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxkern._block import xla
+from jaxkern._block.xla import Parts
+from jaxkern._common import dispatch, transforms
+from jaxkern._common.dispatch import Choice
+from jaxkern._common.layout import Layout
+
+# For `jax.checkpoint_policies.save_only_these_names`: the results of the convolution's kernels.
+GATED_DELTA_NET_RESIDUALS = "jaxkern_gated_delta_net_residuals"
+STEP_TOKENS = 16  # Up to here a sequence is walked by one block of the step kernel.
+
+_HEADS, _TAPS, _POOL = "B . h .", ". h .", "B . . h ."
+_INDICES = {"offsets": "B ."}
+_CONVOLVE = Layout({"qkv": _HEADS, "taps": _TAPS, "starts": "B ."}, (_HEADS,), differentiable=("qkv", "taps"))
+_JOIN = {"convolved": _HEADS, "qkv": _HEADS, "taps": _TAPS}
+_JOIN_ROWS = Layout({**_JOIN, "state": _HEADS, "segment_ids": "B ."}, (_HEADS, _HEADS))
+_JOIN_POOL = Layout({**_JOIN, "pool": _POOL, **_INDICES}, (_HEADS, _POOL))
+_STEP = {"qkv": _HEADS, "gates": "B . h", "taps": _TAPS, "decay": "h"}
+_STEP_ROWS = Layout({**_STEP, "state": _HEADS}, (_HEADS, "B . h", _HEADS), differentiable=(*_STEP, "state"))
+_STEP_POOL = Layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL))
+_NORM = Layout({"x": "B . .", "input_norm": ".", "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."))
+
+
+def _kernels() -> ModuleType:
+    from jaxkern._block import mosaic  # Pallas is slow to import.
+
+    return mosaic
+
+
+def _either(
+    choice: Choice, kernel: Callable[..., tuple], form: Callable[..., tuple], layout: Layout, *args: Any
+) -> tuple:
+    """Runs the chosen one. The kernel gets the form's gradient if the layout's first arguments are differentiable."""
+
+    def forward(*args: Any, keep: bool) -> tuple:
+        return kernel(*args)
+
+    def backward(*args: Any) -> tuple:
+        varied, given = len(layout.differentiable), len(layout.inputs)
+        return jax.vjp(lambda *xs: form(*xs, *args[varied:given]), *args[:varied])[1](args[given:])
+
+    if layout.differentiable:
+        mosaic = functools.partial(transforms.kernel_with_vjp, forward, backward, name=GATED_DELTA_NET_RESIDUALS)
+    else:
+        mosaic = functools.partial(transforms.kernel, kernel, name=choice.operation)
+    return dispatch.run(
+        choice, functools.partial(mosaic, layout), functools.partial(transforms.portable, form, layout), *args
+    )
+
+
+def _convolve_xla(xs: Parts, taps: Parts, starts: Array | None) -> tuple[Parts]:
+    return (tuple(xla.convolve(x, w, starts) for x, w in zip(xs, taps, strict=True)),)
+
+
+def _convolve(choice: Choice, xs: Parts, taps: Parts, starts: Array | None) -> Parts:
+    def forward(xs: Parts, taps: Parts, starts: Array | None, keep: bool) -> tuple[Parts]:
+        if not _kernels().fits(taps):
+            return _convolve_xla(xs, taps, starts)
+        return (tuple(_kernels().convolve(x, w, starts) for x, w in zip(xs, taps, strict=True)),)
+
+    def backward(xs: Parts, taps: Parts, starts: Array | None, douts: Parts) -> tuple:
+        if not _kernels().fits(taps):
+            return jax.vjp(lambda xs, taps: _convolve_xla(xs, taps, starts)[0], xs, taps)[1](douts)
+        parts = (_kernels().convolve_gradients(x, w, starts, dout) for x, w, dout in zip(xs, taps, douts, strict=True))
+        return tuple(zip(*parts, strict=True))
+
+    mosaic = functools.partial(transforms.kernel_with_vjp, forward, backward, _CONVOLVE, name=GATED_DELTA_NET_RESIDUALS)
+    portable = functools.partial(transforms.portable, _convolve_xla, _CONVOLVE)
+    return dispatch.run(choice, mosaic, portable, xs, taps, starts)[0]
+
+
+def mix_rows(
+    choice: Choice,
+    max_beta: float,
+    xs: Parts,
+    logits: Parts,
+    taps: Parts,
+    decay: Parts,
+    history: Parts | None,
+    segment_ids: Array | None,
+) -> tuple[Parts, Parts, Parts]:
+    """The convolved `xs [B, T, H, D]`, `(g, beta)` and the new history."""
+
+    def form(xs: Parts, logits: Parts, taps: Parts, decay: Parts, history: Parts) -> tuple:
+        outs, history = xla.join_rows(*_convolve_xla(xs, taps, None), xs, taps, history, None)
+        return outs, xla.gates(logits, decay, max_beta), history
+
+    def kernel(xs: Parts, logits: Parts, taps: Parts, decay: Parts, history: Parts) -> tuple:
+        if not _kernels().fits(taps):
+            return form(xs, logits, taps, decay, history)
+        *results, pools = _kernels().step(xs, logits, taps, decay, [x[:, None] for x in history], max_beta=max_beta)
+        return *results, tuple(pool[:, 0] for pool in pools)
+
+    if xs[0].shape[-3] <= STEP_TOKENS and history is not None and segment_ids is None:
+        return _either(choice, kernel, form, _STEP_ROWS, xs, logits, taps, decay, history)
+    starts = None if segment_ids is None else xla.document_starts(segment_ids)
+    outs = _convolve(choice, xs, taps, starts)
+    outs, history = transforms.portable(xla.join_rows, _JOIN_ROWS, outs, xs, taps, history, segment_ids)
+    return outs, xla.gates(logits, decay, max_beta), history
+
+
+def _join_pool(outs: Parts, xs: Parts, taps: Parts, pools: Parts, indices: tuple) -> tuple[Parts, Parts]:
+    join = jax.vmap(xla.join_pool, (0, 0, None, 0, 0, 0, 0, 0))
+    outs, pools = zip(*(join(*part, *indices) for part in zip(outs, xs, taps, pools, strict=True)), strict=True)
+    return outs, pools
+
+
+def mix_pool(
+    choice: Choice,
+    max_beta: float,
+    longest: int,
+    xs: Parts,
+    logits: Parts,
+    taps: Parts,
+    decay: Parts,
+    pools: Parts,
+    indices: tuple,
+) -> tuple[Parts, Parts, Parts]:
+    """`mix_rows` for a ragged batch. `indices` are `cu_seqlens`, `read_slots`, `slots` and `save_slots`."""
+    starts = lambda offsets, _, slots, __: xla.live_and_starts(len(xs[0]), len(pools[0]), offsets, slots)[1]
+    if longest > STEP_TOKENS:
+        outs = _convolve(choice, xs, taps, starts(*indices))
+        outs, pools = transforms.portable(_join_pool, _JOIN_POOL, outs, xs, taps, pools, indices)
+        return outs, xla.gates(logits, decay, max_beta), pools
+
+    def form(xs: Parts, logits: Parts, taps: Parts, decay: Parts, pools: Parts, indices: tuple) -> tuple:
+        outs, pools = _join_pool(*_convolve_xla(xs, taps, jax.vmap(starts)(*indices)), xs, taps, pools, indices)
+        return outs, xla.gates(logits, decay, max_beta), pools
+
+    def kernel(xs: Parts, logits: Parts, taps: Parts, *rest: Any) -> tuple:
+        run = functools.partial(_kernels().step, max_beta=max_beta) if _kernels().fits(taps) else form
+        return run(xs, logits, taps, *rest)
+
+    return _either(choice, kernel, form, _STEP_POOL, xs, logits, taps, decay, pools, indices)
+
+
+def norm_live(
+    choice: Choice, eps: float, longest: int, count: int, x: Array, weight: Array | None, offsets: Array, slots: Array
+) -> tuple[Array, Array]:
+    """`x [N, hidden]` with zeros for the tokens of no sequence, and its norm. The pool has `count` slots."""
+
+    def form(x: Array, weight: Array | None, offsets: Array, slots: Array) -> tuple[Array, Array]:
+        x = xla.only(jax.vmap(functools.partial(xla.live_and_starts, x.shape[1], count))(offsets, slots)[0], x)
+        return x, x if weight is None else xla.rms_norm(x, weight, eps).astype(x.dtype)
+
+    def kernel(x: Array, *rest: Any) -> tuple:
+        if longest > STEP_TOKENS or x.shape[-1] % _kernels().THREADS or x.shape[-1] > _kernels().MAX_HIDDEN:
+            return form(x, *rest)
+        return _kernels().norm_live(x, *rest, count=count, longest=longest, eps=eps)
+
+    return _either(choice, kernel, form, _NORM, x, weight, offsets, slots)

@@ -1,0 +1,145 @@
+"""The block's seven steps, on arguments that have been checked."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkern._block import forms, xla
+from jaxkern._block.params import GatedDeltaNetParams as Params
+from jaxkern._block.params import GatedDeltaNetState as State
+from jaxkern._block.xla import Parts
+from jaxkern._common import dispatch, transforms
+from jaxkern._common.layout import Layout, shard_count
+from jaxkern._delta_rule import split
+from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
+from jaxkern._weights.api import fused_projections, quantized_matmul
+from jaxkern._weights.projection import Projection
+from jaxkern._weights.weight import QuantizedWeight
+
+_FEW_ROWS = 128  # Up to here a launch costs more than a pass over the output.
+_SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    choice: dispatch.Choice
+    residual: bool
+
+    @property
+    def implementation(self) -> dispatch.Implementation | None:
+        """What the operations inside are asked for. Left to choose, they would repeat the block's warning."""
+        return self.choice.implementation if self.choice.named or self.choice.implementation == "xla" else None
+
+
+def convolutions(tree: Params | State) -> Parts:
+    return tree.q_conv, tree.k_conv, tree.v_conv
+
+
+def _project(options: Options, params: Params, x: Array) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
+    """Z, and the arguments that the convolution and the gates start with."""
+    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
+    weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
+    *flat, a, b = fused_projections(x, [*weights, *gates], implementation=options.implementation)
+    taps = convolutions(params)
+    *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
+    return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
+
+
+def _finish(options: Options, params: Params, x: Array, out: Array, z: Array) -> Array:
+    @jax.checkpoint  # Or the gradient keeps float32 copies of both.
+    def gated_norm(out: Array, z: Array, weight: Array) -> Array:
+        eps = params.eps if params.out_eps is None else params.out_eps
+        return (xla.rms_norm(out, weight, eps) * jax.nn.silu(xla.wide(z))).astype(x.dtype)
+
+    *lead, heads, size = out.shape
+    out, weight = gated_norm(out, z, params.out_norm), params.out_proj
+    sharded = shard_count(out, -2) > 1
+    if sharded and (params.tiled_out or isinstance(weight, QuantizedWeight)):
+        raise ValueError("params.out_proj is quantised or tiled; with sharded heads it should be a plain dense array")
+    if params.tiled_out:
+        key_heads = params.k_conv.shape[1]
+        out = out.reshape(*lead, key_heads, heads // key_heads, size).swapaxes(-3, -2)
+    out = out.reshape(*lead, heads * size)
+    matmul = functools.partial(quantized_matmul, implementation=options.implementation)
+    if sharded:  # Each device multiplies its own heads, and the products are summed.
+        (y,) = transforms.portable(lambda *args: (matmul(*args),), _SHARDED_OUT, out, weight)
+    elif options.residual and math.prod(lead) <= _FEW_ROWS:
+        return fused_projections(out, [Projection(weight).residual(x)], implementation=options.implementation)[0][0]
+    else:  # With many rows, XLA adds `x` inside the product.
+        y = matmul(out, weight)
+    return x + y if options.residual else y
+
+
+def _halo(xs: Parts, history: Parts | None, width: int, ids: Array | None, axis_name: Any) -> tuple[Parts, Parts]:
+    """The convolution's history at the start of this device's tokens, and at the end of all.
+
+    A device's tokens shift the history along and add their own. That is an affine map, as the delta rule's is.
+    """
+    *batch, tokens, _, _ = xs[0].shape
+    layout, fresh = (
+        Layout({"x": "B . h .", "history": "B . h .", "ids": "B ."}, ("B . h .",)),
+        split.fresh(ids, axis_name),
+    )
+
+    def after(x: Array, old: Array) -> Array:  # As `[B, H, width − 1, D]`, for matrices to act on.
+        return xla.wide(transforms.portable(lambda *a: (xla.last_inputs(*a),), layout, x, old, ids)[0]).swapaxes(-3, -2)
+
+    eye = jnp.broadcast_to(jnp.eye(width - 1, dtype=xs[0].dtype)[:, None], (*batch, width - 1, 1, width - 1))
+    shift, ends = after(jnp.zeros((*batch, tokens, 1, width - 1), eye.dtype), eye), []
+    for x, old in zip(xs, history or (None,) * len(xs), strict=True):
+        own = after(x, jnp.zeros((*batch, width - 1, *x.shape[-2:]), x.dtype))
+        first = None if old is None else old.astype(own.dtype).swapaxes(-3, -2)
+        both = split.relay(shift, own, first, fresh, axis_name)
+        ends.append([end.swapaxes(-3, -2).astype(x.dtype if old is None else old.dtype) for end in both])
+    entering, last = zip(*ends, strict=True)
+    return entering, last
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def dense(
+    options: Options, axis_name: Any, params: Params, x: Array, state: State | None, segment_ids: Array | None
+) -> tuple[Array, State]:
+    if segment_ids is not None:
+        x = xla.only(segment_ids >= 0, x)
+    normed = x if params.input_norm is None else xla.rms_norm(x, params.input_norm, params.eps).astype(x.dtype)
+    z, inputs = _project(options, params, normed)
+    history, last = None if state is None else convolutions(state), None
+    if axis_name is not None:
+        history, last = _halo(inputs[0], history, len(params.q_conv), segment_ids, axis_name)
+    (q, k, v), (g, beta), history = forms.mix_rows(options.choice, params.max_beta, *inputs, history, segment_ids)
+    out, delta = gated_delta_rule(
+        *(q, k, v, g, beta, None if state is None else state.delta),
+        normalize_qk=True,
+        segment_ids=segment_ids,
+        axis_name=axis_name,
+        implementation=options.implementation,
+    )
+    q_conv, k_conv, v_conv = last or history
+    return _finish(options, params, x, out, z), State(q_conv, k_conv, v_conv, delta)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def ragged(
+    options: Options, longest: int, params: Params, x: Array, pool: State, indices: tuple
+) -> tuple[Array, State]:
+    choice, (cu_seqlens, read_slots, slots, save_slots) = options.choice, indices
+    x, normed = forms.norm_live(choice, params.eps, longest, len(pool.delta), x, params.input_norm, cu_seqlens, slots)
+    z, inputs = _project(options, params, normed)
+    (q, k, v), (g, beta), history = forms.mix_pool(
+        choice, params.max_beta, longest, *inputs, convolutions(pool), indices
+    )
+    out, delta = ragged_gated_delta_rule(
+        *(q, k, v, g, beta, pool.delta, cu_seqlens, slots),
+        read_slots=read_slots,
+        save_slots=save_slots,
+        max_seqlen=longest,
+        normalize_qk=True,
+        implementation=options.implementation,
+    )
+    q_conv, k_conv, v_conv = history
+    return _finish(options, params, x, out, z), State(q_conv, k_conv, v_conv, delta)

@@ -1,0 +1,75 @@
+"""Makes `tests/block/data` from transformers' own modules, with random weights.
+
+    pip install torch transformers && python tests/block/make_data.py
+
+The stored cases came from transformers 5.27.1 and torch 2.13.0.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
+
+DATA = Path(__file__).parent / "data"
+SIZES = {
+    "hidden_size": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "rms_norm_eps": 1e-3,  # Large enough to be missed.
+}
+
+
+def randomize(module):
+    """The default norms are 0 or 1 and the default decay is fast, which would hide mistakes."""
+    for name, weight in module.named_parameters():
+        weight.normal_(-2.0 if name.endswith("A_log") else 0.0, weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    return module.eval()
+
+
+def block(name, config, norm, mixer):
+    layer = torch.nn.ModuleDict(
+        {"input_layernorm": norm(config.hidden_size, config.rms_norm_eps), "linear_attn": mixer(config, 0)}
+    )
+    randomize(layer)
+    x = torch.randn(2, 70, config.hidden_size)
+    y = x + layer["linear_attn"](layer["input_layernorm"](x))
+    tensors = {f"model.layers.0.{key}": weight.numpy() for key, weight in layer.state_dict().items()}
+    np.savez(DATA / f"{name}.npz", config=json.dumps(config.to_dict()), x=x.numpy(), y=y.numpy(), **tensors)
+
+
+def model():
+    config = transformers.Qwen3_5TextConfig(
+        **SIZES,
+        vocab_size=64,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+    )
+    lm = randomize(transformers.Qwen3_5ForCausalLM(config))
+    lm.save_pretrained(DATA / "tiny_qwen3_5")
+    results = {}
+    for i, length in enumerate((21, 2, 9)):
+        prompt = torch.randint(config.vocab_size, (1, length))
+        tokens = lm.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6, do_sample=False)
+        results |= {f"prompt_{i}": prompt[0], f"tokens_{i}": tokens[0, length:]}
+        results[f"logits_{i}"] = lm(tokens).logits[0, length - 1 : -1]
+    np.savez(DATA / "tiny_qwen3_5.npz", **{key: x.numpy() for key, x in results.items()})
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    DATA.mkdir(exist_ok=True)
+    block("qwen3_5", transformers.Qwen3_5TextConfig(**SIZES), qwen3_5.Qwen3_5RMSNorm, qwen3_5.Qwen3_5GatedDeltaNet)
+    next_config = transformers.Qwen3NextConfig(**SIZES)
+    block("qwen3_next", next_config, qwen3_next.Qwen3NextRMSNorm, qwen3_next.Qwen3NextGatedDeltaNet)
+    model()

@@ -1,0 +1,87 @@
+"""`ragged_gated_delta_net` against the reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxkern import ragged_gated_delta_net
+from tests.block import cases
+from tests.helpers import assert_close, assert_same_bits, limit
+
+BATCHES = {
+    "decode": dict(lengths=[1, 0, 1, 1], slots=[3, 2, -1, 0], read_slots=[3, 2, 1, -1], max_seqlen=1),
+    "prefill": dict(lengths=[5, 0, 20, 1, 2, 18], slots=[3, 2, 2**31 - 1, 0, 4, 5], read_slots=[3, 2, 2, -1, 1, 1]),
+    "drafts": dict(lengths=[4, 2, 2], slots=[3, 6, 4], save_slots=[0, -1, 1, 6, 2, 2, 5, -1, 2, 2], max_seqlen=4),
+    "long drafts": dict(lengths=[17, 2], slots=[3, 4], save_slots=[0] + [-1] * 14 + [1, -1, 5, -1, 2, 2]),
+}
+
+
+def _batch(sizes, dtype, lengths, max_seqlen=None, **indices):
+    """Two tokens lie past the last sequence. They, skipped sequences and slots that are not read hold NaN."""
+    indices = {name: np.array(x) for name, x in indices.items()} | {"cu_seqlens": np.cumsum([0, *lengths])}
+    p, x, _ = cases.inputs(sizes, dtype, (), sum(lengths) + 2)
+    pool, runs = cases.state(p, (6,), dtype), np.isin(indices["slots"], range(6)) & (np.array(lengths) > 0)
+    dead = ~np.append(np.repeat(runs, lengths), [False, False])
+    x[dead] = np.nan
+    for states in jax.tree.leaves(pool):
+        states[~np.isin(range(6), indices.get("read_slots", indices["slots"])[runs])] = np.nan
+    return (p, x, pool), indices, max_seqlen, dead
+
+
+def _check(implementation, sizes, dtype, batch, **options):
+    args, indices, max_seqlen, dead = _batch(sizes, dtype, **batch)
+    y, pool = ragged_gated_delta_net(*args, **indices, **options, max_seqlen=max_seqlen, implementation=implementation)
+    want_y, want = cases.expected_ragged(*args, **indices, **options)
+    written = ~np.isclose(want.delta, args[2].delta, equal_nan=True).all((1, 2, 3))
+    slots = lambda tree, chosen: jax.tree.map(lambda states: np.asarray(states)[chosen], tree)
+    assert_close((y, slots(pool, written)), (want_y, slots(want, written)), limit(dtype))
+    assert_same_bits(slots(pool, ~written), slots(args[2], ~written))
+    assert not np.asarray(y)[dead].any()
+
+
+def test_decode(implementation):
+    _check(implementation, *cases.setting(implementation), BATCHES["decode"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["prefill", "drafts", pytest.param("long drafts", marks=pytest.mark.gpu)])
+def test_longer_sequences(implementation, name):
+    _check(implementation, *cases.setting(implementation), BATCHES[name], residual=name != "prefill")
+
+
+@pytest.mark.sweep
+def test_random_batches(implementation):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        lengths, slots = rng.multinomial(46, rng.dirichlet([0.4] * 6)), rng.permutation(8)[:6] - 1
+        batch = dict(lengths=lengths, slots=slots, read_slots=np.where(rng.random(6) < 0.3, -1, slots))
+        _check(implementation, *cases.setting(implementation), batch, residual=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [cases.QWEN, (40, 1, 3, 48, 96)])
+def test_decode_at_other_sizes(sizes):
+    _check("mosaic", sizes, jnp.bfloat16, BATCHES["decode"])
+
+
+@pytest.mark.sweep
+def test_vmap_over_pools(implementation):
+    sizes, dtype = cases.setting(implementation)
+    p, x, _ = cases.inputs(sizes, dtype, (2,), 3)
+    pools, offsets, slots = cases.state(p, (2, 3), dtype), np.arange(4), np.array([[2, 0, 1], [1, 3, 0]])
+    f = lambda x, pool, slots: ragged_gated_delta_net(p, x, pool, offsets, slots, implementation=implementation)
+    got = jax.jit(jax.vmap(f))(x, pools, slots)
+    for i in range(2):
+        row = functools.partial(jax.tree.map, lambda a, i=i: np.asarray(a)[i])
+        assert_close(row(got), cases.expected_ragged(p, x[i], row(pools), offsets, slots[i]), limit(dtype))
+
+
+def test_the_xla_form_has_gradients_that_padding_does_not_reach():
+    (p, x, pool), indices, _, dead = _batch(cases.SMALL, jnp.float32, lengths=[3, 2], slots=[1, -1])
+    first = jax.tree.map(lambda states: states[1], pool)
+    got = cases.with_gradients(lambda p, x: ragged_gated_delta_net(p, x, pool, **indices, implementation="xla")[0])
+    want = cases.with_gradients(lambda p, x: cases.expected(p, x, first, segment_ids=-dead.astype(int))[0])
+    assert_close(got(p, x), want(p, x), limit(jnp.float32, gradient=True))
