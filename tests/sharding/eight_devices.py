@@ -50,6 +50,15 @@ def paged_attention():
     return f, _tokens(8, 4, 4), (TOKENS, *[P(None, None, "model")] * 2)
 
 
+def moba():
+    f = lambda *args: jaxkern.moba_attention(*args, block_size=1, top_k=1, segment_ids=IDS)
+    return f, _tokens(8, 4, 4), (TOKENS,) * 3
+
+
+def attention():
+    return lambda *args: jaxkern.attention(*args, segment_ids=IDS), _tokens(8, 4, 4), (TOKENS,) * 3
+
+
 def matmul():
     return jaxkern.quantized_matmul, (normal(0, (2, 5, 16)), normal(1, (8, 16))), (P("data"), P("model"))
 
@@ -77,7 +86,7 @@ def check(f, args, specs, *, differentiate):
 
 
 if __name__ == "__main__":
-    for case in (delta_rule, block, ragged_block, paged_attention, matmul, rope):
+    for case in (delta_rule, block, ragged_block, paged_attention, moba, attention, matmul, rope):
         if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(case.__name__, flush=True)
             check(*case(), differentiate=case is not ragged_block)  # That one is for serving.
