@@ -7,7 +7,10 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
 
 from jaxkern._hopper import ptx, tiles
 from jaxkern._hopper.ptx import Fragments, Ref
@@ -124,3 +127,19 @@ def store(matrix: Ref, window: Window, row: Any, column: Any, x: jax.Array, enab
     *corner, (enabled, _) = _placement(matrix, row, column, enabled)
     always = (jnp.bool_(True), ptx.SCALAR)  # One branch around all the stores is cheaper than one around each.
     pl.when(enabled)(lambda: ptx.inline(body, (matrix, plgpu.RefType()), (x, window.layout), *corner, always))
+
+
+def store_row(target: Ref, window: Columns, x: jax.Array) -> None:
+    """Writes a value for each of the window's columns to a 16-bit vector in global memory.
+
+    JAX 0.12 refuses a plain store of which a warp's share is under 32 bytes.
+    """
+    text = "{ .reg .pred p; setp.eq.u32 p, $1, 0; @p st.global.v2.b32 [$0], {$2, $3}; }"
+
+    def body(target: Any, value: Fragments) -> None:
+        down, across = window.first(*ptx.warp_and_lane())
+        pairs = mgpu.utils.bitcast(value.registers.item(), ir.VectorType.get((2,), ptx.i32()))
+        words = [vector.extract(pairs, [], [n]) for n in range(2)]
+        ptx.asm(text, [ptx.global_address(target, across * 2), ptx.raw(down), *words])
+
+    ptx.inline(body, (target, plgpu.RefType()), (x.astype(target.dtype), window.layout.reduce(0)))

@@ -81,6 +81,15 @@ def test_decode_updates_the_pool_in_place(batch):
     assert program.launches == 1
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_narrowest_recurrent_windows_compile(size):
+    def f(*args):
+        config = jaxkern.DeltaRuleConfig(v_splits=4)
+        return jaxkern.gated_delta_rule(*args, segment_ids=(args[3][..., 0] < -1).cumsum(1), config=config)
+
+    offline.compile(f, *shapes((2, 3), (1, 2), (size, size))).assert_clean(SPILL_BUDGET)
+
+
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_decode_loop_does_not_copy_the_pool(implementation):
     def loop(q, k, v, g, beta, pool, *indices):

@@ -109,7 +109,7 @@ def _kernel(
             recalled, queried = ((state * spread(x, 0)).sum(0) * decay for x in (k, q))
             update = (v - recalled * k_norm) * (beta * k_norm)
             out = (queried + update * (q * k).sum()) * (q_norm * scale)
-            refs.out[*at, channels] = out.astype(refs.out.dtype)
+            windows.store_row(refs.out.at[*at, channels], window, out)
             state = state * decay + spread(k, 0) * spread(update, 1)
             if refs.saves is not None:
                 save(refs.saves[at], state)
@@ -118,7 +118,7 @@ def _kernel(
         def step_or_skip(token: jax.Array, state: jax.Array) -> jax.Array:
             def skip(token: jax.Array, state: jax.Array) -> jax.Array:
                 zeros = plgpu.layout_cast(jnp.zeros(width, refs.out.dtype), window.layout.reduce(0))
-                refs.out[span.row, token, channels] = zeros
+                windows.store_row(refs.out.at[span.row, token, channels], window, zeros)
                 return state
 
             return lax.cond(refs.live[span.row, token] != 0, step, skip, token, state)
