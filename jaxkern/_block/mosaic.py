@@ -23,6 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._block.xla import Parts
+from jaxkern._common import in_place
 from jaxkern._hopper import launch
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.ptx import Ref
@@ -192,7 +193,7 @@ def step(
     `indices` are each row's `cu_seqlens`, `read_slots`, `slots` and `save_slots`. Without them a row is one sequence,
     in slot 0. Results are not written for tokens in no sequence, which the delta rule does not read.
     """
-    memory = [jax.new_ref(_flat(pool)) for pool in pools]
+    memory = [in_place.new_ref(_flat(pool)) for pool in pools]
     inputs: dict[str, Any] = dict(zip(("offsets", "reads", "writes", "saves"), indices, strict=True))
     inputs |= dict(zip(("a", "b", "a_log", "dt_bias"), (*logits, *decay), strict=True))
     outputs = {"g": _like(logits[0]), "beta": _like(logits[1])}
@@ -216,7 +217,7 @@ def step(
         "block_step", body, grid=(len(xs[0]), sequences, bounds[-1]), inputs=inputs, outputs=outputs
     )
     outs = tuple(results[f"{part}_out"].reshape(x.shape) for part, x in zip("qkv", xs, strict=True))
-    pools = tuple(jax.freeze(ref).reshape(pool.shape) for ref, pool in zip(memory, pools, strict=True))
+    pools = tuple(in_place.freeze(ref).reshape(pool.shape) for ref, pool in zip(memory, pools, strict=True))
     return outs, (results["g"], results["beta"]), pools
 
 

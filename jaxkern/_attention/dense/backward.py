@@ -18,6 +18,7 @@ from jaxkern._attention.gradients import PANEL, STEP_ROWS, KeyTile, Queries
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import zeros
 from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._common import in_place
 from jaxkern._hopper import scattered
 from jaxkern._hopper.launch import Refs, divide, launch
 
@@ -84,7 +85,7 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
     wide = lambda x, multiple: pad_tokens(x.reshape(*x.shape[:2], -1), multiple)
     matrices = [wide(x, STEP_ROWS) for x in queries[:2]]
     vectors = [pad_tokens(x, STEP_ROWS).mT for x in queries[2:]]
-    dq = jax.new_ref(jnp.zeros(matrices[0].shape, jnp.float32))
+    dq = in_place.new_ref(jnp.zeros(matrices[0].shape, jnp.float32))
     swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     results = launch(
         "attention_backward",
@@ -104,5 +105,5 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
         },
         warpgroups=tile.consumers + 1,
     )
-    total = (jax.freeze(dq)[:, :tokens] * scale).astype(dtype)
+    total = (in_place.freeze(dq)[:, :tokens] * scale).astype(dtype)
     return total.reshape(queries.q.shape), results["dk"].reshape(k.shape), results["dv"].reshape(k.shape)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxkern._common import in_place
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, prepare, recurrent, sweep
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Span
@@ -39,7 +40,7 @@ def ragged(
     lengths = jnp.where(in_pool(write_slots) >= 0, jnp.clip(lengths, 0, total - starts), 0)
     reads, writes = (jnp.where(lengths > 0, in_pool(slots), -1) for slots in (read_slots, write_slots))
     span = Span(jnp.zeros_like(starts), starts, lengths, jnp.zeros_like(starts), reads, writes)
-    slots = jax.new_ref(pool)
+    slots = in_place.new_ref(pool)
     states = chunks.States(pool=slots)
     q, k, v, g, beta = (x[None] for x in (q, k, v, g, beta))
 
@@ -49,7 +50,7 @@ def ragged(
         out, _ = recurrent.recurrent(
             q, k, v, g, beta, spans, states, scale=scale, normalize=normalize_qk, config=config, saves=saves
         )
-        return out[0], jax.freeze(slots)
+        return out[0], in_place.freeze(slots)
 
     span, origins, live = _cut_into_chunks(span, total)
     dims = chunks.Dims(1, len(origins), k.shape[2], v.shape[2], k.shape[3], v.shape[3])
@@ -60,7 +61,7 @@ def ragged(
     prepared = prepare.prepare(tokens, log_decay, beta, origins)
     spans, values = jnp.stack(span, axis=1), chunks.to_panels(v, dims.value_panels)
     results = sweep.sweep(tokens, prepared, spans, values, states, longest=pl.cdiv(longest, CHUNK), config=config)
-    return chunks.from_panels(results["out"][0], dims.heads, dims.value_size), jax.freeze(slots)
+    return chunks.from_panels(results["out"][0], dims.heads, dims.value_size), in_place.freeze(slots)
 
 
 def _cut_into_chunks(span: Span[jax.Array], total: int) -> tuple[Span[jax.Array], jax.Array, jax.Array]:

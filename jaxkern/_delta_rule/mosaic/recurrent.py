@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._common import device
+from jaxkern._common import device, in_place
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._hopper import launch, tiles, windows
@@ -54,7 +54,7 @@ def recurrent(
     window = windows.Columns((keys, math.gcd(widest, channels // parts)))
     q, k, v = (chunks.to_panels(*x) for x in ((q, dims.key_panels), (k, dims.key_panels), (v, dims.value_panels)))
     # Tokens outside every span of a pool's batch are never visited, and have to be zero.
-    zeroed = jax.new_ref(jnp.zeros_like(v)) if states.pool is not None else None
+    zeroed = in_place.new_ref(jnp.zeros_like(v)) if states.pool is not None else None
     results = launch.launch(
         "delta_rule_recurrent",
         functools.partial(_kernel, dims, window, channels // parts, scale, normalize),
@@ -63,7 +63,7 @@ def recurrent(
         | {"pool": states.pool, "initial": states.initial, "out": zeroed},
         outputs={"out": jax.ShapeDtypeStruct(v.shape, v.dtype) if zeroed is None else None, "final": states.final},
     )
-    out = results["out"] if zeroed is None else jax.freeze(zeroed)
+    out = results["out"] if zeroed is None else in_place.freeze(zeroed)
     return chunks.from_panels(out, dims.heads, dims.value_size), results.get("final")
 
 

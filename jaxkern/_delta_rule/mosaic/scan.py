@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common import in_place
 from jaxkern._delta_rule.mosaic import chunks, steps
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, States, Tokens
 from jaxkern._hopper import launch, masks, mma, tiles, windows
@@ -109,7 +110,7 @@ def run(
             "errors": tile_array(dims.value_panels) if job.keep and not job.reverse else None,
         }
     # Where sequences share rows, tokens outside all of them are never visited, and have to be zero.
-    zeroed = jax.new_ref(jnp.zeros_like(values)) if job.shares_rows and not job.summary else None
+    zeroed = in_place.new_ref(jnp.zeros_like(values)) if job.shares_rows and not job.summary else None
     ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages)
     results = launch.launch(
         f"delta_rule_{'summary' if job.summary else 'scan'}{'_reverse' * job.reverse}",
@@ -144,7 +145,7 @@ def run(
             "released": ring(job.holders),
         },
     )
-    return results if zeroed is None else results | {"out": jax.freeze(zeroed)}
+    return results if zeroed is None else results | {"out": in_place.freeze(zeroed)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from jaxkern._attention.dense import launch as dense
 from jaxkern._attention.gradients import KeyTile, Queries
+from jaxkern._common import in_place
 from jaxkern._moba.blocks import Blocks
 from jaxkern._moba.config import MobaConfig
 from jaxkern._moba.mosaic.backward import backward
@@ -142,9 +143,11 @@ def gradients(
 
     def add_box(corner: tuple, picked: jax.Array, lists: Lists, state: tuple) -> tuple:
         dq, *sums = state
-        refs = tuple(map(jax.new_ref, sums))
+        refs = tuple(map(in_place.new_ref, sums))
         parts = backward(queries, k, v, lists, box, walk.keys, walk.pieces, scale, refs)
-        return _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked)), *map(jax.freeze, refs)
+        return _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked)), *map(
+            in_place.freeze, refs
+        )
 
     def add_heads(batch: jax.Array, kv_head: jax.Array, totals: tuple) -> tuple:
         corner = batch, jnp.int32(0), kv_head

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxkern._common import in_place
 from jaxkern._hopper import lane_floats, lanes
 from jaxkern._hopper.launch import Refs, divide, launch
 from jaxkern._paged.formats.base import GROUP, Format, Reductions
@@ -47,7 +48,7 @@ def _encode(format: Format, x: jax.Array) -> list[list[jax.Array]]:
 def append(pools: Sequence[PackedPages], new: Sequence[jax.Array], slots: jax.Array) -> tuple[tuple[jax.Array, ...]]:
     """The pools' data with `new [B, N, Hkv, D]` at `slots [B, N]`. Each of the `B` rows has pools of its own."""
     (batch, tokens, heads, dim), capacity = new[0].shape, math.prod(pools[0].shape[1:3])
-    data = [jax.new_ref(pool.data.reshape(batch * capacity // BLOCK, -1)) for pool in pools]
+    data = [in_place.new_ref(pool.data.reshape(batch * capacity // BLOCK, -1)) for pool in pools]
     vectors, groups, blocks = batch * tokens * heads, dim // (4 * GROUP), capacity // BLOCK
 
     def body(refs: Refs, position: jax.Array, side: jax.Array) -> None:
@@ -80,4 +81,4 @@ def append(pools: Sequence[PackedPages], new: Sequence[jax.Array], slots: jax.Ar
         "data": data,
     }
     launch("append_kv", body, grid=(pl.cdiv(vectors, VECTORS), len(pools)), inputs=inputs, outputs={})
-    return (tuple(jax.freeze(ref).reshape(pool.data.shape) for ref, pool in zip(data, pools, strict=True)),)
+    return (tuple(in_place.freeze(ref).reshape(pool.data.shape) for ref, pool in zip(data, pools, strict=True)),)

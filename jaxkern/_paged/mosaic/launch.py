@@ -11,6 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._common import in_place
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.cache import PagedKVCache
 from jaxkern._paged.mosaic import packed_decode, packed_pool, plan, unpack
@@ -75,7 +76,7 @@ def obstacle(q: jax.Array, cache: PagedKVCache) -> str | None:
 
 def _blank(options: Options, shape: tuple[int, ...], fill: float, dtype: Any) -> Any:
     """A reference for the kernels to write. Only a ragged batch can have rows that they leave alone."""
-    return jax.new_ref(jnp.full(shape, fill, dtype) if options.ragged else lax.empty(shape, dtype))
+    return in_place.new_ref(jnp.full(shape, fill, dtype) if options.ragged else lax.empty(shape, dtype))
 
 
 def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
@@ -135,7 +136,7 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
     if options.max_q_len > short:
         prefill = functools.partial(run_floats, "prefill", PREFILL[dim], options.max_q_len)
         unpack.over_floats(prefill, only(q_len > short), options, tuning.scratch_bytes)
-    return jax.freeze(results[0]), jax.freeze(results[1])
+    return in_place.freeze(results[0]), in_place.freeze(results[1])
 
 
 def gradients(
@@ -157,6 +158,6 @@ def gradients(
 
     if batch.quantized:
         unpack.over_floats(write_dq, batch, options, tuning.scratch_bytes)
-        return jax.freeze(dq_ref), None
+        return in_place.freeze(dq_ref), None
     d_pages = page_gradient(batch, options, *write_dq(batch))
-    return jax.freeze(dq_ref), PagedKVCache(*d_pages)
+    return in_place.freeze(dq_ref), PagedKVCache(*d_pages)

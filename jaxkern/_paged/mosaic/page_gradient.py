@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._attention import roles
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import Logits, keep_columns, per_column, zeros
+from jaxkern._common import in_place
 from jaxkern._hopper import async_mma
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
@@ -119,7 +120,7 @@ def page_gradient(
     vectors = plgpu.SMEM((slots, STEP_ROWS), jnp.float32)
     buffers = Queries(tile(slots, STEP_ROWS), tile(slots, STEP_ROWS), vectors, vectors)
     pages = paging.inputs(batch)
-    dk, dv = (jax.new_ref(jnp.zeros(pages[side].shape, jnp.float32)) for side in "kv")
+    dk, dv = (in_place.new_ref(jnp.zeros(pages[side].shape, jnp.float32)) for side in "kv")
     launch(
         "paged_attention_dkv",
         body,
@@ -135,4 +136,4 @@ def page_gradient(
         },
         warpgroups=CONSUMERS + 1,
     )
-    return jax.freeze(dk).reshape(batch.k_pages.shape), jax.freeze(dv).reshape(batch.v_pages.shape)
+    return in_place.freeze(dk).reshape(batch.k_pages.shape), in_place.freeze(dv).reshape(batch.v_pages.shape)
