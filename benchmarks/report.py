@@ -1,13 +1,15 @@
 """Makes the performance page and its charts from the runner's JSON."""
 
 import argparse
+import importlib
 import json
 import re
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import crossover
+from benchmarks import SUITES, crossover
 
 ROOT = Path(__file__).parents[1]
 OURS = "jaxkern"
@@ -28,6 +30,10 @@ cache was flushed. Gaps between kernels and the copy engine's work are not count
 | Error | The largest `‖got − want‖ / ‖want‖` of any result against float32, checked before timing |
 | First call | Tracing, compiling and one run |
 | Temporaries | Peak memory beyond arguments and results, from XLA's buffer assignment |
+
+The results here were taken with `XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"`, which \
+shortens compiling and can slow XLA's own products, and while other programs compiled on the host. FLA, FlashQLA, \
+FlashInfer and FlashMoBA have not been timed beside them.
 """
 
 
@@ -81,7 +87,8 @@ def _table(rows: list[Row]) -> str:
 
 def _conditions(rows: list[Row]) -> str:
     sentence = "{device}, copying at {rate:,.0f} GB/s; JAX {jax}; {date}."
-    runs = (sentence.format(**row["run"], rate=row["copy_gb_per_s"]) for row in rows)
+    rate = lambda run: statistics.median(row["copy_gb_per_s"] for row in rows if row["run"] == run)
+    runs = (sentence.format(**row["run"], rate=rate(row["run"])) for row in rows)
     peers = (f"{name} {e['version']}." for row in rows for name, e in row["entries"].items() if "version" in e)
     return " ".join(dict.fromkeys([*runs, *peers]))
 
@@ -134,7 +141,10 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if not (paths := options.results or sorted((ROOT / "benchmarks/results").glob("*.json"))):
         parser.error("there are no results yet: run `python -m benchmarks --out benchmarks/results/NAME.json`")
-    write(load(paths), options.docs)
+    rows = load(paths)
+    names = [case.name for suite in SUITES for case in importlib.import_module(suite).cases()]
+    rows.sort(key=lambda row: names.index(row["name"]) if row["name"] in names else len(names))
+    write(rows, options.docs)
 
 
 if __name__ == "__main__":

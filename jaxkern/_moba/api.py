@@ -101,8 +101,6 @@ def moba_attention(
     count = (top_k or slots) if blocks is None else inputs.blocks.shape[-1]
     is_dense = not slots or (blocks is None and count >= slots)
     obstacle = dense.obstacle(scaled) if is_dense else launch.obstacle(scaled, size, count)
-    if implementation is None and not is_dense and shapes["D"] == 256:
-        obstacle = obstacle or "at head size 256, the sparse kernels have not been checked on a GPU"
     choice = dispatch.choose("moba_attention", implementation, dispatch.needs_16_bits("q", scaled) or obstacle)
     if is_dense:
         inputs = inputs._replace(q=scaled, blocks=None)

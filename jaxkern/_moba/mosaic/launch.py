@@ -145,9 +145,8 @@ def gradients(
         dq, *sums = state
         refs = tuple(map(in_place.new_ref, sums))
         parts = backward(queries, k, v, lists, box, walk.keys, walk.pieces, scale, refs)
-        return _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked)), *map(
-            in_place.freeze, refs
-        )
+        dq = _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked))
+        return dq, *map(in_place.freeze, refs)
 
     def add_heads(batch: jax.Array, kv_head: jax.Array, totals: tuple) -> tuple:
         corner = batch, jnp.int32(0), kv_head
