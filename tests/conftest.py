@@ -1,4 +1,4 @@
-"""One suite for every implementation: kernels are real on a Hopper GPU, and interpreted anywhere else."""
+"""One suite for every implementation: kernels are real on a GPU that can run them, and interpreted anywhere else."""
 
 import os
 import shutil
@@ -6,8 +6,9 @@ import shutil
 import jax
 import pytest
 
+from jaxkern._triton import support
 from tests import interpreter, offline
-from tests.helpers import on_hopper
+from tests.helpers import KERNELS, enable, on_hopper, on_triton_gpu
 
 # These are read when JAX starts a backend, which no import does.
 os.environ.setdefault("PJRT_NPROC", "8")  # The interpreter needs a thread for each warpgroup, or it hangs.
@@ -17,26 +18,43 @@ if not (jax.config.jax_platforms or os.path.exists("/dev/nvidiactl") or shutil.w
     jax.config.update("jax_platforms", "cpu")  # Or the offline compiler's plugin looks for a GPU, and gives up.
     jax.config.update("jax_disable_most_optimizations", True)  # The CPU suite spends its time compiling.
 
+WITH_TRITON = ("delta_rule", "paged", "moba")  # The folders whose operations have Triton kernels.
+
 
 def pytest_addoption(parser):
-    parser.addoption("--require-offline", action="store_true", help="fail, not skip, without the offline compiler")
+    parser.addoption("--require-offline", action="store_true", help="fail, not skip, without the offline compilers")
+    parser.addoption("--interpret-all", action="store_true", help="interpret the Triton variants of `gpu` tests too")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
+    def has_no_triton_kernel(item):
+        asked = getattr(item, "callspec", None) and item.callspec.params.get("implementation")
+        return asked == "triton" and item.path.parent.name not in WITH_TRITON
+
+    items[:] = [item for item in items if not has_no_triton_kernel(item)]
     for item in items:
-        if "kernels" in item.fixturenames or any(map(item.get_closest_marker, ("gpu", "huge", "offline"))):
+        marked = item.get_closest_marker
+        if "triton_kernels" in item.fixturenames:
+            item.add_marker("triton")
+        if not marked("triton") and ("kernels" in item.fixturenames or any(map(marked, ("gpu", "huge", "offline")))):
             item.add_marker("kernel")
 
 
 def pytest_runtest_setup(item):
-    marked = item.get_closest_marker
-    if (marked("gpu") or marked("huge")) and not on_hopper():
+    marked, option = item.get_closest_marker, item.config.getoption
+    lacking = pytest.fail if option("--require-offline") else pytest.skip
+    if marked("triton"):
+        if obstacle := support.missing():
+            lacking(obstacle)
+        if (marked("huge") or (marked("gpu") and not option("--interpret-all"))) and not on_triton_gpu():
+            pytest.skip("needs a GPU")
+    elif (marked("gpu") or marked("huge")) and not on_hopper():
         pytest.skip("needs a Hopper GPU")
     if marked("huge") and hasattr(item.config, "workerinput"):
         pytest.skip("needs the GPU to itself: run `pytest -m huge` without -n")
     if marked("offline") and (obstacle := offline.obstacle()):
-        (pytest.fail if item.config.getoption("--require-offline") else pytest.skip)(obstacle)
+        lacking(obstacle)
 
 
 @pytest.fixture
@@ -49,11 +67,21 @@ def kernels():
             yield
 
 
-@pytest.fixture(params=["xla", pytest.param("mosaic", marks=pytest.mark.kernel)])
+@pytest.fixture
+def triton_kernels(request):
+    """The same for Triton kernels."""
+    if on_triton_gpu():
+        yield
+    else:
+        from tests import triton_interpreter
+
+        with triton_interpreter.interpret(races=request.node.get_closest_marker("conflicts") is not None):
+            yield
+
+
+@pytest.fixture(params=["xla", *KERNELS])
 def implementation(request):
     """Each value of `implementation=`. To narrow it, parametrize it with `indirect=True`."""
-    if request.param == "mosaic":
-        if request.node.get_closest_marker("sweep") and not on_hopper():
-            pytest.skip("needs a Hopper GPU")
-        request.getfixturevalue("kernels")
-    return request.param
+    if request.param == "mosaic" and request.node.get_closest_marker("sweep") and not on_hopper():
+        pytest.skip("needs a Hopper GPU")
+    return enable(request, request.param)

@@ -5,8 +5,26 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxkern._common.accuracy import error_ratio, limit
+
+MOSAIC, TRITON = pytest.param("mosaic", marks=pytest.mark.kernel), pytest.param("triton", marks=pytest.mark.triton)
+KERNELS = MOSAIC, TRITON
+only_kernels = pytest.mark.parametrize("implementation", KERNELS, indirect=True)
+
+
+def enable(request, implementation):
+    """In a fixture: lets the test run this implementation on this machine, and returns it."""
+    if implementation != "xla":
+        request.getfixturevalue({"mosaic": "kernels", "triton": "triton_kernels"}[implementation])
+    return implementation
+
+
+@functools.cache
+def on_triton_gpu():
+    capability = getattr(jax.devices()[0], "compute_capability", "").replace(".", "")
+    return capability.isdigit() and int(capability) >= 80
 
 
 @functools.cache
@@ -35,4 +53,4 @@ def assert_same_bits(got, want):
         np.testing.assert_array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}"))
 
 
-__all__ = ["assert_close", "assert_same_bits", "error_ratio", "limit", "on_hopper", "upcast"]
+__all__ = ["error_ratio", "limit"]  # Passed on to the tests.

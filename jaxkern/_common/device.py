@@ -15,6 +15,7 @@ class Device:
     kind: str
     is_hopper: bool = False
     sms: int | None = None
+    capability: int | None = None  # An NVIDIA GPU's, if known: 89 for 8.9.
 
 
 def current() -> Device:
@@ -24,9 +25,10 @@ def current() -> Device:
     if meshed is not None and meshed.device_kind != default.device_kind:
         # A mesh knows only its devices' name, which has to stand in for their compute capability.
         is_hopper = re.search(r"^NVIDIA G?H\d+", meshed.device_kind) is not None
-        return Device(meshed.platform, meshed.device_kind, is_hopper, meshed.num_cores)
-    is_hopper = getattr(default, "compute_capability", None) == "9.0"
-    return Device(default.platform, default.device_kind, is_hopper, getattr(default, "core_count", None))
+        return Device(meshed.platform, meshed.device_kind, is_hopper, meshed.num_cores, 90 if is_hopper else None)
+    digits = str(getattr(default, "compute_capability", "")).replace(".", "")
+    capability, sms = int(digits) if digits.isdigit() else None, getattr(default, "core_count", None)
+    return Device(default.platform, default.device_kind, capability == 90, sms, capability)
 
 
 def sm_count() -> int:

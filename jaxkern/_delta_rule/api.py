@@ -52,7 +52,7 @@ def gated_delta_rule(
             zero. `state` starts the first document, later ones start from zero, and the last one's state is returned.
         axis_name: inside `shard_map`, the mesh axis over which `T` is split, in order. `state` is then the whole
             sequence's first, and its last is returned on every device.
-        implementation: `"mosaic"` or `"xla"`; by default the fastest that applies.
+        implementation: `"mosaic"`, `"triton"` or `"xla"`; by default the fastest that applies.
         config: overrides the kernels' heuristics.
 
     Returns:
@@ -181,7 +181,8 @@ def _options(
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
     obstacles = dispatch.needs_16_bits("q", q), too_wide(max(q.shape[-1], v.shape[-1]))
-    return forms.Options(dispatch.choose(operation, implementation, *obstacles), scale, normalize_qk, config), factor
+    choice = dispatch.choose(operation, implementation, *obstacles, triton=obstacles)
+    return forms.Options(choice, scale, normalize_qk, config), factor
 
 
 def too_wide(size: int) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -43,10 +44,9 @@ class Options:
         return functools.partial(f, scale=self.scale, normalize_qk=self.normalize_qk, **more)
 
 
-def _kernels() -> ModuleType:
-    from jaxkern._delta_rule import mosaic  # Importing Pallas takes time that a CPU user need not spend.
-
-    return mosaic
+def _kernels(options: Options) -> ModuleType:
+    """Imported late: Pallas takes time that a CPU user need not spend, and Triton may be missing."""
+    return importlib.import_module(f"jaxkern._delta_rule.{options.choice.implementation}")
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,11 +54,11 @@ def gated_delta_rule(options: Options, *args: Array | None) -> tuple[Array, Arra
     """`args` are the inputs of `_DENSE`, checked."""
 
     def forward(*args: Array | None, keep: bool) -> tuple:
-        out, state, residuals = options.bind(_kernels().forward, config=options.config)(*args, keep=keep)
+        out, state, residuals = options.bind(_kernels(options).forward, config=options.config)(*args, keep=keep)
         return (out, state, residuals) if keep else (out, state)
 
     def backward(*args: Any) -> tuple:
-        return options.bind(_kernels().backward, config=options.config)(*args)
+        return options.bind(_kernels(options).backward, config=options.config)(*args)
 
     return dispatch.run(
         options.choice,
@@ -73,7 +73,8 @@ def ragged_gated_delta_rule(options: Options, max_seqlen: int | None, *args: Arr
     """`args` are the inputs of `_RAGGED`, checked."""
 
     def kernel(*args: Array | None) -> tuple:
-        return _as_one_batch(options.bind(_kernels().ragged, max_seqlen=max_seqlen, config=options.config), *args)
+        ragged = options.bind(_kernels(options).ragged, max_seqlen=max_seqlen, config=options.config)
+        return _as_one_batch(ragged, *args)
 
     portable = functools.partial(_as_one_batch, options.bind(xla.ragged, max_seqlen=max_seqlen))
     return dispatch.run(

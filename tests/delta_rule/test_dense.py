@@ -8,7 +8,7 @@ import pytest
 import jaxkern
 from jaxkern import DeltaRuleConfig
 from tests.delta_rule.cases import TOKENS, check, check_forward, forward, ids, inputs, with_gradients
-from tests.helpers import assert_close, assert_same_bits, limit
+from tests.helpers import assert_close, assert_same_bits, limit, only_kernels
 
 
 def sweep(*values):
@@ -75,7 +75,7 @@ def test_head_counts_and_sizes(implementation, heads, sizes):
     ],
     ids=lambda config: f"{config.form}-{config.v_splits}-{config.pieces}",
 )
-@pytest.mark.parametrize("implementation", [pytest.param("mosaic", marks=pytest.mark.kernel)], indirect=True)
+@only_kernels
 def test_no_config_changes_the_result(implementation, config):
     tokens = 12 if config.form == "recurrent" else TOKENS
     x = inputs((1, tokens), decay=4096)
@@ -86,19 +86,21 @@ def test_no_config_changes_the_result(implementation, config):
 @pytest.mark.gpu
 @pytest.mark.parametrize("decay", [16, 4096, np.inf], ids=["fast", "slow", "none"])
 @pytest.mark.parametrize("pieces", [None, 1, 5])
-def test_long_sequences_with_few_heads(decay, pieces):
+@only_kernels
+def test_long_sequences_with_few_heads(implementation, decay, pieces):
     x = inputs((1, 4100), (1, 2), decay=decay)
     x.beta[:] /= 16  # So that the first state lasts.
-    check("mosaic", x, config=DeltaRuleConfig(pieces=pieces))
+    check(implementation, x, config=DeltaRuleConfig(pieces=pieces))
 
 
 @pytest.mark.gpu
-def test_results_repeat_bit_for_bit():
+@only_kernels
+def test_results_repeat_bit_for_bit(implementation):
     """A race that the interpreter cannot see shows as a result that moves."""
     x = inputs((2, 2048), (16, 32))
-    first = with_gradients(x, implementation="mosaic")
+    first = with_gradients(x, implementation=implementation)
     for _ in range(3):
-        assert_same_bits(with_gradients(x, implementation="mosaic"), first)
+        assert_same_bits(with_gradients(x, implementation=implementation), first)
 
 
 DOCUMENTS = {

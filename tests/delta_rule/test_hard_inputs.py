@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 
 from tests.delta_rule.cases import TOKENS, check, inputs, with_gradients
-from tests.helpers import assert_close, assert_same_bits, error_ratio, limit, upcast
+from tests.helpers import KERNELS, assert_close, assert_same_bits, enable, error_ratio, limit, upcast
 
 
-@pytest.fixture(params=["float32", "bfloat16", pytest.param("mosaic", marks=pytest.mark.kernel)])
+@pytest.fixture(params=["float32", "bfloat16", *KERNELS])
 def form(request):
     """An implementation and a dtype: the kernels, and the XLA form under both of its error limits."""
-    if request.param == "mosaic":
-        request.getfixturevalue("kernels")
-        return "mosaic", "bfloat16"
-    return "xla", request.param
+    if request.param in ("float32", "bfloat16"):
+        return "xla", request.param
+    return enable(request, request.param), "bfloat16"
 
 
 def equal_keys(dtype, beta):

@@ -10,7 +10,7 @@ import jaxkern
 from jaxkern import DeltaRuleConfig
 from reference import delta_rule as reference
 from tests.delta_rule.cases import STATIC, inputs
-from tests.helpers import assert_close, assert_same_bits, limit, upcast
+from tests.helpers import assert_close, assert_same_bits, limit, only_kernels, upcast
 
 SLOTS = 8
 LARGEST = 2**31 - 1
@@ -109,6 +109,7 @@ def test_nan_in_one_sequence_stays_there(implementation, batch):
     [[LARGEST, 2, LARGEST], *(pytest.param(x, marks=pytest.mark.sweep) for x in ([2, 2, -LARGEST - 1], [80, 80, 80]))],
     ids=["overlapping", "decreasing", "too_long"],
 )
+@pytest.mark.conflicts
 def test_bad_offsets_harm_only_their_own_sequences(implementation, batch, rest):
     x, _, options = make(batch)
     want_out, want_pool = exact(*upcast(x), [0, 1], [0], **options)
@@ -150,10 +151,11 @@ def test_random_batches(implementation, batch, seed):
         ((1, 2), (64, 64), "bfloat16", None),
     ],
 )
-def test_long_and_short_sequences_together(heads, sizes, dtype, config):
+@only_kernels
+def test_long_and_short_sequences_together(implementation, heads, sizes, dtype, config):
     lengths = [1, 700, 64, 0, 129, 1, 63]
     x = inputs((sum(lengths) + 3,), heads, sizes, dtype, slots=SLOTS, decay=4096)
-    check("mosaic", x, offsets(lengths), [6, 0, 2, 3, -1, 5, 1], [6, 0, -1, 3, 0, 7, 7], config=config)
+    check(implementation, x, offsets(lengths), [6, 0, 2, 3, -1, 5, 1], [6, 0, -1, 3, 0, 7, 7], config=config)
 
 
 @batches
@@ -177,9 +179,11 @@ def test_float32_values_and_gradients(batch):
     assert_close(got[1], want[1], limit("float32", gradient=True))
 
 
-def test_the_kernels_refuse_gradients(kernels):
+@only_kernels
+def test_the_kernels_refuse_gradients(implementation):
     x, cu_seqlens, options = make("decode")
-    call = lambda v: _ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options, implementation="mosaic")[1].sum()
+    options = options | {"implementation": implementation}
+    call = lambda v: _ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options)[1].sum()
     with pytest.raises(TypeError, match="pass implementation='xla'"):
         jax.eval_shape(jax.grad(call), x.v)
 

@@ -21,7 +21,7 @@ from jaxkern._common import device
 from jaxkern._delta_rule import forms, xla
 from reference import delta_rule as reference
 from tests.delta_rule.cases import Inputs, ids, inputs
-from tests.helpers import assert_close, limit, upcast
+from tests.helpers import TRITON, assert_close, enable, limit, upcast
 
 TOKENS = 12
 
@@ -43,14 +43,15 @@ STAND_IN = types.SimpleNamespace(
 )
 
 
-@pytest.fixture(params=["xla", "stand_in", pytest.param("mosaic", marks=[pytest.mark.kernel, pytest.mark.gpu])])
+@pytest.fixture(params=["xla", "stand_in", pytest.param("mosaic", marks=[pytest.mark.kernel, pytest.mark.gpu]), TRITON])
 def form(request, monkeypatch):
     """The implementation to ask for, the head size, and the devices to shard over."""
-    if request.param == "mosaic":
-        return types.SimpleNamespace(implementation="mosaic", sizes=(64, 64), devices=np.array([jax.devices()[:1]]))
+    if request.param in ("mosaic", "triton"):
+        devices = np.array([jax.devices()[:1]])
+        return types.SimpleNamespace(implementation=enable(request, request.param), sizes=(64, 64), devices=devices)
     if request.param == "stand_in":  # The device's name is part of the key under which the trace is cached.
         monkeypatch.setattr(device, "current", lambda: device.Device("gpu", "stand-in", is_hopper=True))
-        monkeypatch.setattr(forms, "_kernels", lambda: STAND_IN)
+        monkeypatch.setattr(forms, "_kernels", lambda _: STAND_IN)
     implementation = "xla" if request.param == "xla" else "mosaic"
     return types.SimpleNamespace(
         implementation=implementation, sizes=(8, 4), devices=np.reshape(jax.devices("cpu"), (2, 2))

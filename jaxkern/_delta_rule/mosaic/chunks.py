@@ -23,14 +23,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._delta_rule.sequences import CHUNK, Span
 from jaxkern._hopper import launch, tiles
 from jaxkern._hopper.ptx import Ref
-
-CHUNK = tiles.SIZE
-LOG2_E = 1.4426950408889634
-# The kernels' log decay is in base 2, and this is its floor. 2^WIPE is exactly 0 in float32, so a wipe (g = −inf, or a
-# document's start) needs no mask, and differences of γ stay finite and accurate.
-WIPE = -160.0
 
 
 class Gate(enum.IntEnum):
@@ -44,17 +39,6 @@ class Gate(enum.IntEnum):
     WRITE = 5
     QUERY = 6
     GROWTH = 7  # log2 of a bound on how much the token can stretch the state.
-
-
-class Span[T](NamedTuple):
-    """Where a sequence lies. A table of spans is int32 `[sequences, 6]`."""
-
-    row: T
-    start: T  # Its first token in that row.
-    length: T
-    chunk: T  # Its first chunk in that row.
-    read: T  # The state it starts from; −1 is a zero state.
-    write: T  # Where its last state goes; −1 is nowhere.
 
 
 def read_span(table: Ref, sequence: jax.Array) -> Span[jax.Array]:

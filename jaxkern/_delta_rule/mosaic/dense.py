@@ -2,34 +2,18 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, gradients, prepare, recurrent, sweep
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Prepared, Tokens
-
-
-def _spans(rows: int, length: int) -> jax.Array:
-    row, zero = np.arange(rows), np.zeros(rows)
-    return jnp.asarray(np.stack(chunks.Span(row, zero, zero + length, zero, row, row), axis=1).astype(np.int32))
 
 
 def _by_chunk(x: jax.Array) -> jax.Array:
     """`[B, T, ...]` to `[B, chunks, 64, ...]`, padded with zeros."""
     padding = [(0, 0), (0, -x.shape[1] % CHUNK)] + [(0, 0)] * (x.ndim - 2)
     return jnp.pad(x, padding).reshape(len(x), -1, CHUNK, *x.shape[2:])
-
-
-def _with_documents(g: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-    """The log decay that wipes the state where a document follows another, and keeps it across padding."""
-    if segment_ids is None:
-        return g
-    live = segment_ids >= 0
-    after_first = lax.broadcasted_iota(jnp.int32, live.shape, 1) > jnp.argmax(live, axis=1, keepdims=True)
-    starts = after_first & (segment_ids != jnp.roll(segment_ids, 1, axis=1))
-    return jnp.where(live[..., None], jnp.where(starts[..., None], -jnp.inf, g), 0)
 
 
 def _tokens(
@@ -63,9 +47,9 @@ def forward(
     """The output, the last state and, with `keep`, what `backward` needs. Only the chunked form keeps that."""
     tokens = _tokens(q, k, v, segment_ids, scale, normalize_qk)
     dims, length = tokens.dims, q.shape[1]
-    spans, g = _spans(dims.rows, length), _with_documents(g, segment_ids)
+    spans, g = sequences.whole_rows(dims.rows, length), sequences.with_documents(g, segment_ids)
     states = chunks.States(state, _state_type(dims))
-    if not keep and sweep.is_recurrent(config, length):
+    if not keep and sequences.is_recurrent(config, length):
         live = None if segment_ids is None else (segment_ids >= 0).astype(jnp.int32)
         out, final = recurrent.recurrent(
             q, k, v, g, beta, spans, states, scale=scale, normalize=normalize_qk, config=config, live=live
@@ -108,7 +92,7 @@ def backward(
     back = sweep.sweep(
         tokens,
         prepared,
-        _spans(dims.rows, length),
+        sequences.whole_rows(dims.rows, length),
         dout,
         chunks.States(dstate, _state_type(dims)),
         longest=dims.chunks,
@@ -120,7 +104,7 @@ def backward(
         tokens, gates=prepared.gates, states=states, dstates=back["states"], errors=errors, dout=dout, dv=back["out"]
     )
     dg, dbeta = (x[..., :length].mT for x in (dg, dbeta))
-    dg = jnp.where(_with_documents(g, segment_ids) * chunks.LOG2_E <= chunks.WIPE, 0, dg)
+    dg = jnp.where(sequences.with_documents(g, segment_ids) * sequences.LOG2_E <= sequences.WIPE, 0, dg)
     if segment_ids is not None:
         dg, dbeta = (jnp.where(segment_ids[..., None] >= 0, x, 0) for x in (dg, dbeta))
     dq, dk = (chunks.from_panels(x, dims.key_heads, dims.key_size) for x in (dq, dk))

@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._common import in_place
+from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, prepare, recurrent, sweep
-from jaxkern._delta_rule.mosaic.chunks import CHUNK, Span
+from jaxkern._delta_rule.sequences import CHUNK
 
 
 def ragged(
@@ -33,26 +33,20 @@ def ragged(
     total = len(q)
     longest = total if max_seqlen is None else min(total, max_seqlen)
 
-    def in_pool(slots: jax.Array) -> jax.Array:
-        return jnp.where((slots >= 0) & (slots < len(pool)), slots, -1)
-
-    starts = jnp.clip(starts, 0, total)
-    lengths = jnp.where(in_pool(write_slots) >= 0, jnp.clip(lengths, 0, total - starts), 0)
-    reads, writes = (jnp.where(lengths > 0, in_pool(slots), -1) for slots in (read_slots, write_slots))
-    span = Span(jnp.zeros_like(starts), starts, lengths, jnp.zeros_like(starts), reads, writes)
+    span = sequences.in_bounds(starts, lengths, read_slots, write_slots, total, len(pool))
     slots = in_place.new_ref(pool)
     states = chunks.States(pool=slots)
     q, k, v, g, beta = (x[None] for x in (q, k, v, g, beta))
 
-    if save_slots is not None or sweep.is_recurrent(config, longest):
-        saves = None if save_slots is None else in_pool(save_slots)[None]
+    if save_slots is not None or sequences.is_recurrent(config, longest):
+        saves = None if save_slots is None else sequences.in_pool(save_slots, len(pool))[None]
         spans = jnp.stack(span, axis=1)
         out, _ = recurrent.recurrent(
             q, k, v, g, beta, spans, states, scale=scale, normalize=normalize_qk, config=config, saves=saves
         )
         return out[0], in_place.freeze(slots)
 
-    span, origins, live = _cut_into_chunks(span, total)
+    span, origins, live = sequences.cut_into_chunks(span, total)
     dims = chunks.Dims(1, len(origins), k.shape[2], v.shape[2], k.shape[3], v.shape[3])
     q, k = (chunks.to_panels(x, dims.key_panels) for x in (q, k))
     tokens = chunks.Tokens(dims, q, k, scale, normalize_qk, live[None].astype(jnp.float32))
@@ -62,22 +56,3 @@ def ragged(
     spans, values = jnp.stack(span, axis=1), chunks.to_panels(v, dims.value_panels)
     results = sweep.sweep(tokens, prepared, spans, values, states, longest=pl.cdiv(longest, CHUNK), config=config)
     return chunks.from_panels(results["out"][0], dims.heads, dims.value_size), in_place.freeze(slots)
-
-
-def _cut_into_chunks(span: Span[jax.Array], total: int) -> tuple[Span[jax.Array], jax.Array, jax.Array]:
-    """Gives each sequence chunks of its own. Also returns each chunk's first token, and which of its 64 are live.
-
-    Sequence `i` starts at chunk `start // 64 + i`, which leaves room for all the earlier ones if no two overlap. So a
-    sequence first loses any tokens that an earlier one has.
-    """
-    sequences = len(span.start)
-    ends = lax.cummax(jnp.where(span.length > 0, span.start + span.length, 0))
-    taken = jnp.pad(ends[:-1], (1, 0))
-    starts = jnp.where(span.length > 0, jnp.maximum(span.start, taken), taken)
-    first = starts // CHUNK + jnp.arange(sequences, dtype=jnp.int32)
-    chunk = jnp.arange(total // CHUNK + sequences, dtype=jnp.int32)
-    owner = jnp.maximum(jnp.searchsorted(first, chunk, side="right", method="scan_unrolled") - 1, 0)
-    origins = starts[owner] + (chunk - first[owner]) * CHUNK
-    positions = origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32)
-    live = (positions >= starts[owner, None]) & (positions < ends[owner, None])
-    return span._replace(start=starts, length=ends - starts, chunk=first), jnp.clip(origins, 0, total - 1), live

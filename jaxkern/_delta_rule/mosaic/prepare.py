@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks
-from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, Tokens
+from jaxkern._delta_rule.mosaic.chunks import Gate, Prepared, Tokens
+from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE
 from jaxkern._hopper import launch, masks, mma, strips, tiles
 from jaxkern._hopper.launch import Refs
 from jaxkern._hopper.mma import Shared
@@ -27,7 +28,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.
     `origins [chunks]` holds each chunk's first token, where that is not 64 times its index.
     """
     dims, dtype = tokens.dims, tokens.k.dtype
-    raw = jnp.stack([jnp.maximum(log_decay * chunks.LOG2_E, chunks.WIPE), beta]).transpose(1, 4, 2, 0, 3)
+    raw = jnp.stack([jnp.maximum(log_decay * LOG2_E, WIPE), beta]).transpose(1, 4, 2, 0, 3)
     panels = tiles.shared(dims.key_panels, dtype=dtype)
     results = launch.launch(
         "delta_rule_prepare",
@@ -98,7 +99,7 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
         stretch = jnp.abs(1 - beta * k_square * k_norm * k_norm)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         table[Gate.GAMMA], table[Gate.BETA] = gamma, beta
-        table[Gate.GROWTH] = log_decay + jnp.maximum(stretch - 1, 0) * chunks.LOG2_E
+        table[Gate.GROWTH] = log_decay + jnp.maximum(stretch - 1, 0) * LOG2_E
         table[Gate.READ] = jnp.exp2(gamma) * k_norm
         table[Gate.QUERY] = jnp.exp2(gamma) * q_norm * scale
         plgpu.commit_smem()

@@ -10,13 +10,7 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import compose, scan
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
-_MOST_RECURRENT_TOKENS = 8
 _SHORTEST_PIECE = 24  # In chunks. Shorter ones do not repay the two extra launches.
-
-
-def is_recurrent(config: DeltaRuleConfig, longest: int) -> bool:
-    """Whether sequences of at most `longest` tokens take the recurrent form."""
-    return longest <= _MOST_RECURRENT_TOKENS if config.form is None else config.form == "recurrent"
 
 
 def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -> int:

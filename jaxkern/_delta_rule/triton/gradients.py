@@ -1,0 +1,72 @@
+"""dq, dk, dg and dβ, once both scans have run. A program takes one item, 64 channels at a time.
+
+With S the state that the chunk starts from, and dS the gradient of the one that it ends with:
+
+    A = dO Eᵀ ⊙ D·scale        dq = scale·2^γ ⊙ dO Sᵀ + A·diag(β)·K
+    B = −strict(dV Eᵀ ⊙ D)     dk = write ⊙ E dSᵀ − 2^γ ⊙ dV Sᵀ + (A·diag(β))ᵀ Q + (B·diag(β) + its transpose)·K
+
+Each factor 2^γi passes its term's product with its own gradient to γi, and dg is the sum of dγ over later tokens.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, decay_matrix, grams
+from jaxkern._triton import rows
+
+
+@triton.jit
+def delta_rule_gradients(
+    q: tensor, k: tensor, gammas: tensor, betas: tensor, states: tensor, dstates: tensor, errors: tensor,
+    dout: tensor, dv: tensor, dq: tensor, dk: tensor, dg: tensor, dbeta: tensor, c: constexpr,
+) -> None:  # fmt: skip
+    """dq and dk have a row for each value head, to be summed over its group. dg is for the natural log decay."""
+    dtype: constexpr = k.dtype.element_ty
+    item, place, panel = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, 64)
+    row, head, origin = item // (c.heads * c.chunks), item // c.chunks % c.heads, item % c.chunks * CHUNK
+    tokens, own = chunk_tokens(row * c.tokens + origin, c.tokens - origin), item * CHUNK + place
+    key_rows, value_rows = rows.of_head(tokens, head // c.group, c.key_heads), rows.of_head(tokens, head, c.heads)
+    gamma, gamma_last, beta = tl.load(gammas + own), tl.load(gammas + item * CHUNK + (CHUNK - 1)), tl.load(betas + own)
+
+    a, b = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+    for first in range(0, c.value_size, 64):
+        error = tl.trans(rows.load(errors, own, first + panel, c.value_size))
+        a = tl.dot(rows.load(dout, value_rows, first + panel, c.value_size), error, a)
+        b = tl.dot(rows.load(dv, value_rows, first + panel, c.value_size), error, b)
+    decay = decay_matrix(gamma)
+    a, b = a * decay, tl.where(place[:, None] == place[None, :], 0.0, -b * decay)
+    qk, kk = grams(q, k, key_rows, c)
+    terms = a * qk + b * kk
+    by_beta, by_gamma = tl.sum(terms, 0), tl.sum(terms * beta[None, :], 1)
+    narrow_a, b = (a * (beta * c.scale)[None, :]).to(dtype), b * beta[None, :]
+    narrow_b = (b + tl.trans(b)).to(dtype)
+
+    since_start, until_end = tl.exp2(gamma)[:, None], tl.exp2(gamma_last - gamma)[:, None]
+    written, carried = tl.zeros((CHUNK,), tl.float32), tl.zeros((64,), tl.float32)
+    for first_key in range(0, c.key_size, 64):
+        keys = first_key + panel
+        by_query = tl.zeros((CHUNK, 64), tl.float32)
+        by_read, by_write = tl.zeros_like(by_query), tl.zeros_like(by_query)
+        for first in range(0, c.value_size, 64):
+            values = first + panel
+            state_rows = tl.where(values < c.value_size, item * c.value_size + values, -1)
+            state = rows.load(states, state_rows, keys, c.key_size)
+            dstate = rows.load(dstates, state_rows, keys, c.key_size)
+            by_query = tl.dot(rows.load(dout, value_rows, values, c.value_size), state, by_query)
+            by_read = tl.dot(rows.load(dv, value_rows, values, c.value_size), state, by_read)
+            by_write = tl.dot(rows.load(errors, own, values, c.value_size), dstate, by_write)
+            carried += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
+
+        q_tile, k_tile = rows.load(q, key_rows, keys, c.key_size), rows.load(k, key_rows, keys, c.key_size)
+        by_query, by_read, by_write = by_query * (since_start * c.scale), by_read * since_start, by_write * until_end
+        by_gamma += tl.sum(by_query * q_tile - by_read * k_tile, 1)
+        written += tl.sum(by_write * k_tile, 1)
+        rows.store(dq, value_rows, keys, c.key_size, tl.dot(narrow_a, k_tile, by_query))
+        by_key = tl.dot(narrow_b, k_tile, by_write * beta[:, None] - by_read)
+        rows.store(dk, value_rows, keys, c.key_size, tl.dot(tl.trans(narrow_a), q_tile, by_key))
+
+    by_beta += written
+    by_last = tl.sum(written * beta, 0) + tl.exp2(gamma_last) * tl.sum(carried, 0)
+    tl.store(dg + value_rows, tl.cumsum(by_gamma - beta * by_beta, 0, reverse=True) + by_last, mask=tokens >= 0)
+    tl.store(dbeta + value_rows, by_beta, mask=tokens >= 0)

@@ -1,0 +1,227 @@
+"""Readies the tokens in plain JAX, divides the work, and runs the kernels. The interface is the Mosaic kernels'."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxkern._common import device
+from jaxkern._delta_rule import sequences
+from jaxkern._delta_rule.config import DeltaRuleConfig
+from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
+from jaxkern._delta_rule.triton.gradients import delta_rule_gradients
+from jaxkern._delta_rule.triton.prepare import delta_rule_prepare
+from jaxkern._delta_rule.triton.scan import delta_rule_recurrent, delta_rule_scan
+from jaxkern._triton.launch import is_roomy, launch, padded
+
+_SHORTEST_PIECE = 24  # In chunks. Shorter ones do not repay the launches that compose them.
+_FEWEST_PIECES = 4  # Finding the pieces' maps costs more than a scan.
+
+
+class _Tokens(NamedTuple):
+    """`[rows, T, heads, ...]`."""
+
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+
+    def sizes(self, scale: float) -> dict[str, Any]:
+        """The constants that every kernel takes."""
+        (_, tokens, key_heads, key_size), (*_, heads, value_size) = self.k.shape, self.v.shape
+        names = "tokens", "key_heads", "heads", "group", "key_size", "value_size", "scale"
+        return dict(
+            zip(names, (tokens, key_heads, heads, heads // key_heads, key_size, value_size, scale), strict=True)
+        )
+
+    def state_type(self, count: int, width: int | None = None) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((count, self.v.shape[2], self.k.shape[3], width or self.v.shape[3]), jnp.float32)
+
+    def without_padding(self, segment_ids: Array | None) -> "_Tokens":
+        """Padding becomes zeros, which leave the state as it is, and a later document starts with a wipe."""
+        cleared = _Tokens(*(_live(segment_ids, x) for x in self))
+        return cleared._replace(g=sequences.with_documents(self.g, segment_ids))
+
+    def for_chunks(self, normalize: bool) -> "_Tokens":
+        """With q and k in float32, and a finite log decay."""
+        q, k = (x.astype(jnp.float32) for x in self[:2])
+        if normalize:
+            q, k = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+        return self._replace(q=q, k=k, g=jnp.where(self.g <= WIPE / LOG2_E, WIPE / LOG2_E, self.g))
+
+    def narrowed(self) -> "_Tokens":
+        return self._replace(q=self.q.astype(self.v.dtype), k=self.k.astype(self.v.dtype))
+
+
+def _live(segment_ids: Array | None, x: Array) -> Array:
+    return x if segment_ids is None else jnp.where(jnp.expand_dims(segment_ids >= 0, range(2, x.ndim)), x, 0)
+
+
+def _prepare(x: _Tokens, scale: float, origins: Array, counts: Array) -> dict[str, Array]:
+    """Results `[rows, heads, chunks, ...]`, for chunks of `counts` tokens from `origins`, both `[rows, chunks]`."""
+    items = len(origins), x.v.shape[2], origins.shape[1]
+    square, vector = ShapeDtypeStruct((*items, CHUNK, CHUNK), x.k.dtype), ShapeDtypeStruct((*items, CHUNK), jnp.float32)
+    return launch(
+        delta_rule_prepare,
+        origins.size * x.k.shape[2],
+        {"q": x.q, "k": x.k, "g": x.g * LOG2_E, "beta": x.beta, "origins": origins, "counts": counts},
+        {"solve": square, "scores": square, "gammas": vector, "betas": vector},
+        stages=1,
+        chunks=items[2],
+        **x.sizes(scale),
+    )
+
+
+def _value_tile(x: _Tokens, config: DeltaRuleConfig, narrowest: int, widest: int, scans: int) -> int:
+    """How many value channels a program takes: the most that leave work for every SM."""
+    heads, size = x.v.shape[2:]
+    wanted = size * heads * scans // device.sm_count() if config.v_splits is None else size // config.v_splits
+    return min(max(padded(max(wanted, 1)), narrowest), widest, padded(size))
+
+
+def _scan(
+    x: _Tokens, scale: float, config: DeltaRuleConfig, prepared: dict, spans: Array, first: Array | None, **more: Any
+) -> dict[str, Array]:
+    """`more` holds the outputs that are wanted, of which `last` has to be one, and perhaps `reverse`."""
+    outputs = {name: more.get(name) for name in ("out", "last", "states", "errors")}
+    key_tile, width = padded(x.k.shape[3]), more["last"].shape[3]
+    value_tile = _value_tile(x, config, 32, 64 if key_tile <= 128 else 32, len(spans))
+    tiles = -(-width // value_tile)
+    return launch(
+        delta_rule_scan,
+        len(spans) * x.v.shape[2] * tiles,
+        {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first},
+        outputs,
+        warps=8 if key_tile * value_tile > 128 * 32 else 4,
+        stages=2 if key_tile <= 128 and is_roomy() else 1,
+        **x.sizes(scale),
+        chunks=prepared["gammas"].shape[2],
+        key_tile=key_tile,
+        value_tile=value_tile,
+        tiles=tiles,
+        width=width,
+        pooled=not isinstance(more["last"], ShapeDtypeStruct),
+        reverse=more.get("reverse", False),
+    )
+
+
+def _recurrent(
+    x: _Tokens, scale: float, config: DeltaRuleConfig, normalize: bool, spans: Array, inputs: dict, **outputs: Any
+) -> tuple[Array, Array]:
+    key_tile, width = padded(x.k.shape[3]), x.v.shape[3]
+    value_tile = _value_tile(x, config, 16, 128 * 32 // key_tile, len(spans))
+    tiles = -(-width // value_tile)
+    results = launch(
+        delta_rule_recurrent,
+        len(spans) * x.v.shape[2] * tiles,
+        {**x._asdict(), "spans": spans, "first": None, "saves": None, **inputs},
+        outputs,
+        stages=1,
+        **x.sizes(scale),
+        key_tile=key_tile,
+        value_tile=value_tile,
+        tiles=tiles,
+        width=width,
+        pooled=not isinstance(outputs["last"], ShapeDtypeStruct),
+        normalize=normalize,
+    )
+    return results["out"], results["last"]
+
+
+def _sweep(
+    x: _Tokens, scale: float, config: DeltaRuleConfig, prepared: dict, first: Array | None, reverse: bool, **kept: Any
+) -> dict[str, Array]:
+    """Scans whole rows. Where they are few, it cuts them into pieces, and first finds the state that each starts from.
+
+    A piece maps `S` to `offset + matrix·S`. A scan from `[0 | I]` gives both, since V is zero past its own channels.
+    """
+    (rows, tokens, heads, size), key_size, chunks = x.v.shape, x.k.shape[3], prepared["gammas"].shape[2]
+    scan = functools.partial(_scan, x, scale, config, prepared, reverse=reverse)
+    outputs = {"out": ShapeDtypeStruct(x.v.shape, x.v.dtype), **kept}
+    pieces = min(device.sm_count() // (rows * heads * -(-size // 64)), math.isqrt(chunks), chunks // _SHORTEST_PIECE)
+    each = -(-chunks // (config.pieces or (pieces if pieces >= _FEWEST_PIECES else 1)))
+    if each == chunks:
+        return scan(sequences.whole_rows(rows, tokens), first, last=x.state_type(rows), **outputs)
+
+    chunk, row = (a.ravel() for a in np.meshgrid(np.arange(0, chunks, each), np.arange(rows), indexing="ij"))
+    slot = np.arange(len(row))
+    span = Span(row, chunk * CHUNK, np.minimum(tokens - chunk * CHUNK, each * CHUNK), chunk, slot, slot)
+    table = lambda span: jnp.asarray(np.stack(span, axis=1).astype(np.int32))
+    eye = jnp.tile(jnp.eye(key_size, size + key_size, size, jnp.float32), (1, heads, 1, 1))
+    maps = scan(table(span._replace(read=0 * slot)), eye, last=x.state_type(len(slot), size + key_size))["last"]
+
+    def apply(state: Array, both: Array) -> tuple[Array, Array]:
+        return both[..., :size] + jnp.matmul(both[..., size:], state, precision=lax.Precision.HIGHEST), state
+
+    first = jnp.zeros((rows, heads, key_size, size), jnp.float32) if first is None else first
+    _, entering = lax.scan(apply, first, maps.reshape(-1, rows, *maps.shape[1:]), reverse=reverse)
+    ends = np.where(chunk == (0 if reverse else chunk[-1]), row, -1)
+    return scan(table(span._replace(write=ends)), entering, last=x.state_type(rows), **outputs)
+
+
+def forward(
+    *args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+) -> tuple[Array, Array, dict[str, Array]]:
+    """From q, k, v, g, beta, the state and the segment ids: the output, the last state and what `backward` needs."""
+    *tokens, first, segment_ids = args
+    x = _Tokens(*tokens).without_padding(segment_ids)
+    rows, length, heads, size = x.v.shape
+    if not keep and sequences.is_recurrent(config, length):
+        outputs = {"out": ShapeDtypeStruct(x.v.shape, x.v.dtype), "last": x.state_type(rows)}
+        spans = sequences.whole_rows(rows, length)
+        return *_recurrent(x, scale, config, normalize_qk, spans, {"first": first}, **outputs), {}
+
+    x, starts = x.for_chunks(normalize_qk).narrowed(), jnp.arange(0, length, CHUNK, jnp.int32)[None]
+    origins = starts + jnp.arange(rows, dtype=jnp.int32)[:, None] * length
+    prepared = _prepare(x, scale, origins, jnp.broadcast_to(length - starts, origins.shape))
+    shapes = {"states": (size, x.k.shape[3]), "errors": (CHUNK, size)} if keep else {}
+    kept = {name: ShapeDtypeStruct((rows, heads, starts.size, *shape), x.v.dtype) for name, shape in shapes.items()}
+    results = _sweep(x, scale, config, prepared, first, False, **kept)
+    return results["out"], results["last"], prepared | {name: results[name] for name in kept}
+
+
+def backward(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, ...]:
+    """From the arguments of `forward`, what it kept and its results' cotangents: the gradients of all but the ids."""
+    *tokens, _, segment_ids, kept, dout, dlast = args
+    wide, pull_back = jax.vjp(lambda x: x.without_padding(segment_ids).for_chunks(normalize_qk), _Tokens(*tokens))
+    x = wide.narrowed()._replace(v=_live(segment_ids, dout))
+    prepared = {name: kept[name] for name in ("solve", "scores", "gammas", "betas")}
+    back = _sweep(x, scale, config, prepared, dlast, True, states=ShapeDtypeStruct(kept["states"].shape, x.v.dtype))
+
+    by_key, by_gate = ShapeDtypeStruct((*x.g.shape, x.k.shape[3]), x.k.dtype), ShapeDtypeStruct(x.g.shape, jnp.float32)
+    results = launch(
+        delta_rule_gradients,
+        kept["gammas"].size // CHUNK,
+        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"]},
+        {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
+        warps=8,
+        stages=2 if is_roomy() else 1,
+        chunks=kept["gammas"].shape[2],
+        **x.sizes(scale),
+    )
+    dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))
+    return *pull_back(_Tokens(dq, dk, back["out"], results["dg"], results["dbeta"]))[0], back["last"]
+
+
+def ragged(
+    *args: Any, max_seqlen: int | None, scale: float, normalize_qk: bool, config: DeltaRuleConfig
+) -> tuple[Array, Array]:
+    """The arguments and results of `xla.ragged`. No index takes a kernel outside its arrays."""
+    *tokens, pool, starts, lengths, read_slots, write_slots, save_slots = args
+    x, total = _Tokens(*(a[None] for a in tokens)), len(tokens[0])
+    span = sequences.in_bounds(starts, lengths, read_slots, write_slots, total, len(pool))
+    outputs = {"out": jnp.zeros_like(tokens[2]), "last": pool}
+    if save_slots is not None or sequences.is_recurrent(config, min(total, max_seqlen or total)):
+        saves = None if save_slots is None else sequences.in_pool(save_slots, len(pool))
+        return _recurrent(x, scale, config, normalize_qk, jnp.stack(span, axis=1), {"saves": saves}, **outputs)
+
+    x = x.for_chunks(normalize_qk).narrowed()
+    span, origins, live = sequences.cut_into_chunks(span, total)
+    prepared = _prepare(x, scale, origins[None], live.sum(1, dtype=jnp.int32)[None])
+    results = _scan(x, scale, config, prepared, jnp.stack(span, axis=1), None, **outputs)
+    return results["out"], results["last"]
