@@ -1,4 +1,4 @@
-"""Compiles JAX programs for an H100 on a machine that has none, and reports what the compilers made.
+"""Compiles JAX programs for a GPU on a machine that has none, and reports what the compilers made.
 
     program = offline.compile(f, array(8, 128), pool, donate_argnums=1)
     program.assert_clean(spill_bytes=0)
@@ -29,8 +29,11 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 
 # Name, compute capability, SMs, shared memory per block.
 CARDS = {
-    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 232448),
-    "a100": ("NVIDIA A100", 8, 108, 166912),
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448),
+    "a100": ("NVIDIA A100", (8, 0), 108, 166912),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", (8, 9), 128, 101376),
+    "b200": ("NVIDIA B200", (10, 0), 148, 232448),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 101376),
 }
 _compilations = itertools.count()
 
@@ -48,11 +51,11 @@ def obstacle():
 
 @functools.cache
 def devices(card="h100", count=1):
-    name, major, sms, smem = CARDS[card]
+    name, (major, minor), sms, smem = CARDS[card]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     target = f"""
       gpu_device_info {{
-        cuda_compute_capability {{ major: {major} minor: 0 {extension} }}
+        cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
         core_count: {sms} fpus_per_core: 128 threads_per_warp: 32
         threads_per_block_limit: 1024 threads_per_core_limit: 2048
         shared_memory_per_block: 49152 shared_memory_per_block_optin: {smem}
@@ -80,6 +83,12 @@ class Kernel:
     stack_bytes: int
 
 
+def read_ptxas(text):
+    pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
+    found = re.findall(pattern, text, re.DOTALL)
+    return [Kernel(name, int(registers), int(spills), int(stack)) for name, stack, spills, registers in found]
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     compiled: jax.stages.Compiled
@@ -105,9 +114,7 @@ class Program:
 
     @property
     def kernels(self):
-        pattern = r"properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
-        found = re.findall(pattern, self.ptxas, re.DOTALL)
-        return [Kernel(name, int(registers), int(spills), int(stack)) for name, stack, spills, registers in found]
+        return read_ptxas(self.ptxas)
 
     def assert_clean(self, spill_bytes=0):
         """There are kernels, ptxas serialised no wgmma, and no kernel spills more than its budget."""

@@ -147,7 +147,9 @@ def _state(shapes: checks.Shapes, name: str, state: Any, lead: str, x: Array) ->
 
 
 def _options(name: str, shapes: checks.Shapes, x: Array, residual: bool, implementation: Any) -> layer.Options:
-    obstacles = [dispatch.needs_16_bits("x", x), delta_rule.too_wide(max(shapes["K"], shapes["V"]))]
+    shared = dispatch.needs_16_bits("x", x), delta_rule.too_wide(max(shapes["K"], shapes["V"]))
+    obstacles = list(shared)
     for what, size in (("the hidden size", shapes["hidden"]), ("Hv·V", shapes["Hv"] * shapes["V"])):
         obstacles.append(f"{what} is {size}, and the kernels need a multiple of 8" if size % 8 else None)
-    return layer.Options(dispatch.choose(name, implementation, *obstacles), checks.flag("residual", residual))
+    choice = dispatch.choose(name, implementation, *obstacles, triton=shared)
+    return layer.Options(choice, checks.flag("residual", residual))

@@ -31,9 +31,19 @@ class Options:
     residual: bool
 
     @property
-    def implementation(self) -> dispatch.Implementation | None:
-        """What the operations inside are asked for. Left to choose, they would repeat the block's warning."""
+    def delta_rule(self) -> dispatch.Implementation | None:
+        """What it is asked for. Left to choose the XLA form, it would repeat the block's warning."""
         return self.choice.implementation if self.choice.named or self.choice.implementation == "xla" else None
+
+    @property
+    def projections(self) -> dispatch.Implementation | None:
+        return "xla" if self.choice.implementation == "triton" else self.delta_rule
+
+    @property
+    def mixing(self) -> dispatch.Choice:
+        """For the norm, the convolution and the gates. Like the projections, they have no Triton kernel."""
+        is_triton = self.choice.implementation == "triton"
+        return dataclasses.replace(self.choice, implementation="xla") if is_triton else self.choice
 
 
 def convolutions(tree: Params | State) -> Parts:
@@ -44,7 +54,7 @@ def _project(options: Options, params: Params, x: Array) -> tuple[Array, tuple[P
     """Z, and the arguments that the convolution and the gates start with."""
     gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
-    *flat, a, b = fused_projections(x, [*weights, *gates], implementation=options.implementation)
+    *flat, a, b = fused_projections(x, [*weights, *gates], implementation=options.projections)
     taps = convolutions(params)
     *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
     return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
@@ -65,11 +75,11 @@ def _finish(options: Options, params: Params, x: Array, out: Array, z: Array) ->
         key_heads = params.k_conv.shape[1]
         out = out.reshape(*lead, key_heads, heads // key_heads, size).swapaxes(-3, -2)
     out = out.reshape(*lead, heads * size)
-    matmul = functools.partial(quantized_matmul, implementation=options.implementation)
+    matmul = functools.partial(quantized_matmul, implementation=options.projections)
     if sharded:  # Each device multiplies its own heads, and the products are summed.
         (y,) = transforms.portable(lambda *args: (matmul(*args),), _SHARDED_OUT, out, weight)
     elif options.residual and math.prod(lead) <= _FEW_ROWS:
-        return fused_projections(out, [Projection(weight).residual(x)], implementation=options.implementation)[0][0]
+        return fused_projections(out, [Projection(weight).residual(x)], implementation=options.projections)[0][0]
     else:  # With many rows, XLA adds `x` inside the product.
         y = matmul(out, weight)
     return x + y if options.residual else y
@@ -111,13 +121,13 @@ def dense(
     history, last = None if state is None else convolutions(state), None
     if axis_name is not None:
         history, last = _halo(inputs[0], history, len(params.q_conv), segment_ids, axis_name)
-    (q, k, v), (g, beta), history = forms.mix_rows(options.choice, params.max_beta, *inputs, history, segment_ids)
+    (q, k, v), (g, beta), history = forms.mix_rows(options.mixing, params.max_beta, *inputs, history, segment_ids)
     out, delta = gated_delta_rule(
         *(q, k, v, g, beta, None if state is None else state.delta),
         normalize_qk=True,
         segment_ids=segment_ids,
         axis_name=axis_name,
-        implementation=options.implementation,
+        implementation=options.delta_rule,
     )
     q_conv, k_conv, v_conv = last or history
     return _finish(options, params, x, out, z), State(q_conv, k_conv, v_conv, delta)
@@ -127,7 +137,7 @@ def dense(
 def ragged(
     options: Options, longest: int, params: Params, x: Array, pool: State, indices: tuple
 ) -> tuple[Array, State]:
-    choice, (cu_seqlens, read_slots, slots, save_slots) = options.choice, indices
+    choice, (cu_seqlens, read_slots, slots, save_slots) = options.mixing, indices
     x, normed = forms.norm_live(choice, params.eps, longest, len(pool.delta), x, params.input_norm, cu_seqlens, slots)
     z, inputs = _project(options, params, normed)
     (q, k, v), (g, beta), history = forms.mix_pool(
@@ -139,7 +149,7 @@ def ragged(
         save_slots=save_slots,
         max_seqlen=longest,
         normalize_qk=True,
-        implementation=options.implementation,
+        implementation=options.delta_rule,
     )
     q_conv, k_conv, v_conv = history
     return _finish(options, params, x, out, z), State(q_conv, k_conv, v_conv, delta)

@@ -1,0 +1,45 @@
+"""What the compilers make of the delta rule's Triton kernels for each kind of card. No GPU is needed."""
+
+import functools
+
+import pytest
+from jax import lax
+
+import jaxkern
+from tests import offline_triton
+from tests.delta_rule.test_compiled import shapes, with_backward
+from tests.offline import array
+from tests.offline_triton import asked_of, cards
+
+pytestmark = [pytest.mark.offline, pytest.mark.triton]
+
+CHUNKED = "delta_rule_prepare", "delta_rule_scan"
+compile = functools.partial(offline_triton.compile, spill_bytes=0)
+
+
+@cards
+@pytest.mark.parametrize(
+    ("lead", "heads", "size"),
+    [((1, 32768), (16, 32), 128), ((1, 32768), (2, 8), 128), ((4, 1000), (16, 16), 64), ((4, 1000), (8, 16), 256)],
+    ids=["long", "in_pieces", "narrow", "wide"],
+)
+def test_training(card, lead, heads, size):
+    f, x = functools.partial(jaxkern.gated_delta_rule, **asked_of(card)), shapes(lead, heads, (size, size))
+    program = compile(with_backward(f), x, (x.v, x.state), card=card, kernels=[*CHUNKED, "delta_rule_gradients"])
+    print(program.temp_bytes)
+
+
+@cards
+@pytest.mark.parametrize(
+    ("length", "kernels"), [(1, ["delta_rule_recurrent"]), (100, CHUNKED)], ids=["step", "prefill"]
+)
+def test_a_loop_updates_a_pool_past_int32_in_place(card, length, kernels):
+    def loop(q, k, v, g, beta, pool, *indices):
+        def step(carry, _):
+            options = {"max_seqlen": length, "normalize_qk": True, **asked_of(card)}
+            return jaxkern.ragged_gated_delta_rule(q, k, carry[0], g, beta, carry[1], *indices, **options), None
+
+        return lax.scan(step, (v, pool), length=4)[0]
+
+    x, indices = shapes((64 * length,), (16, 32), slots=5001), (array(65, dtype="int32"), array(64, dtype="int32"))
+    compile(loop, *x, *indices, card=card, kernels=kernels, donate_argnums=5).assert_in_place(x.state)
