@@ -20,7 +20,7 @@ def asked_of(card):
 
 
 def _assemble(ptx):
-    """With the ptxas that XLA runs when it loads the kernel."""
+    """With the `offline` extra's ptxas."""
     import nvidia
 
     ptxas = next(path for folder in nvidia.__path__ for path in pathlib.Path(folder).glob("*/bin/ptxas"))

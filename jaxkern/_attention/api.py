@@ -17,6 +17,7 @@ from jaxkern._attention.scale import fold_scale
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
+from jaxkern._triton import support
 
 ATTENTION_RESIDUALS = "attention_residuals"
 
@@ -79,7 +80,7 @@ def attention(
         scale: multiplies `q·k`; `D**-0.5` by default.
         segment_ids: `[B, T]`. A document is a run of equal ids, and a negative id is padding.
         return_lse: also return the log of each softmax's denominator.
-        implementation: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
+        implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
 
     Returns:
         `out`, like `q`; or `(out, lse)`, with a float32 `lse` `[B, Tq, Hq]`. Padding gives 0 and −inf.
@@ -90,9 +91,16 @@ def attention(
     inputs = inputs._replace(q=q, v=shapes.floats("v", v, "*B T Hkv D"))
     causal, return_lse = checks.flag("causal", causal), checks.flag("return_lse", return_lse)
     window = None if window is None else min(checks.integer("window", window), shapes["T"])
-    choice = dispatch.choose("attention", implementation, dispatch.needs_16_bits("q", q) or launch.obstacle(q))
+    choice = choose("attention", implementation, q)
     out, lse = dense(inputs, choice=choice, scale=scale, causal=causal, window=window)
     return (out, lse) if return_lse else out
+
+
+def choose(operation: str, implementation: Any, q: jax.Array, obstacle: str | None = None) -> dispatch.Choice:
+    """`obstacle` stands in the way of both kinds of kernel."""
+    shared = dispatch.needs_16_bits("q", q) or obstacle
+    triton = [shared or support.too_wide(q.shape[-1])]
+    return dispatch.choose(operation, implementation, shared or launch.obstacle(q), triton=triton)
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "scale", "causal", "window"))
@@ -102,8 +110,8 @@ def dense(inputs: Inputs, *, choice: dispatch.Choice, scale: float, causal: bool
         choice,
         inputs,
         portable=lambda x: xla.attend(x.q, x.k, x.v, spans(x), scale),
-        forward=lambda x: launch.attend(x.q, x.k, x.v, spans(x), scale),
-        backward=lambda x, queries: launch.gradients(queries, x.k, x.v, spans(x), scale),
+        forward=lambda x: launch.attend(choice, x.q, x.k, x.v, spans(x), scale),
+        backward=lambda x, queries: launch.gradients(choice, queries, x.k, x.v, spans(x), scale),
     )
 
 

@@ -13,14 +13,12 @@ from jax.typing import ArrayLike
 
 from jaxkern._attention import api as attention
 from jaxkern._attention.api import Inputs
-from jaxkern._attention.dense import launch as dense
 from jaxkern._attention.scale import fold_scale
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._moba import xla
+from jaxkern._moba import launch, xla
 from jaxkern._moba.blocks import Blocks, most_earlier
 from jaxkern._moba.config import MobaConfig
-from jaxkern._moba.mosaic import launch, route
 
 MOBA_BLOCKS = "moba_blocks"
 
@@ -48,8 +46,10 @@ def moba_select(
     inputs = Inputs.checked(checks.Shapes(), q, k, segment_ids, kv_lens)
     size, top_k, slots = _options(inputs, block_size, top_k)
     top_k = top_k or slots
-    obstacle = dispatch.needs_16_bits("q", inputs.q) or launch.obstacle(inputs.q, size, top_k)
-    choice = dispatch.choose("moba_select", implementation, obstacle if top_k < slots else None)
+    if top_k < slots:
+        choice = attention.choose("moba_select", implementation, inputs.q, launch.obstacle(size, top_k))
+    else:  # Every block is picked, and no kernel runs.
+        choice = dispatch.choose("moba_select", implementation, triton=())
     return _select(inputs, choice=choice, size=size, top_k=top_k)
 
 
@@ -84,7 +84,7 @@ def moba_attention(
         blocks: `[B, Tq, Hq, top_k]`, a selection to use instead. What is not an earlier block is ignored, and repeats
             count once. With a `top_k` of `None` or ≤ 0, its last axis may have any size.
         return_lse: also return the log of each softmax's denominator.
-        implementation: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
+        implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
         config: overrides the kernels' heuristics.
 
     Returns:
@@ -100,8 +100,8 @@ def moba_attention(
 
     count = (top_k or slots) if blocks is None else inputs.blocks.shape[-1]
     is_dense = not slots or (blocks is None and count >= slots)
-    obstacle = dense.obstacle(scaled) if is_dense else launch.obstacle(scaled, size, count)
-    choice = dispatch.choose("moba_attention", implementation, dispatch.needs_16_bits("q", scaled) or obstacle)
+    obstacle = None if is_dense else launch.obstacle(size, count)
+    choice = attention.choose("moba_attention", implementation, scaled, obstacle)
     if is_dense:
         inputs = inputs._replace(q=scaled, blocks=None)
         out, lse = attention.dense(inputs, choice=choice, scale=scale, causal=True, window=None)
@@ -167,14 +167,14 @@ def _select(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) -
     def kernel(*args: Any) -> tuple:
         x = Inputs(*args)
         blocks = _blocks(x, size)
-        return (route.route(x.q, blocks.means(x.k), blocks.earlier(), top_k),)
+        return (launch.kernels(choice).route(x.q, blocks.means(x.k), blocks.earlier(), top_k),)
 
     if not q.size:
         return jnp.zeros((*q.shape[:-1], top_k), jnp.int32)
     if top_k >= most_earlier(k.shape[-3], size):
         return _portable(everything)(*inputs)[0]
-    mosaic = functools.partial(transforms.kernel, kernel, _LAYOUT, name="moba_select")
-    return dispatch.run(choice, mosaic, _portable(lambda x: xla.route(x.q, x.k, _blocks(x, size), top_k)), *inputs)[0]
+    routing = functools.partial(transforms.kernel, kernel, _LAYOUT, name="moba_select")
+    return dispatch.run(choice, routing, _portable(lambda x: xla.route(x.q, x.k, _blocks(x, size), top_k)), *inputs)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "size", "top_k"))
@@ -193,8 +193,10 @@ def _attend(inputs: Inputs, *, choice: dispatch.Choice, size: int, scale: float,
         choice,
         inputs,
         portable=lambda x: xla.attend(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale),
-        forward=lambda x: launch.attend(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
-        backward=lambda x, queries: launch.gradients(queries, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
+        forward=lambda x: launch.attend(choice, x.q, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
+        backward=lambda x, queries: launch.gradients(
+            choice, queries, x.k, x.v, x.blocks, _blocks(x, size), scale, config
+        ),
     )
 
 

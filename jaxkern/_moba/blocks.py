@@ -8,8 +8,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkern._attention.spans import Ranges, Spans, keep_tokens
+
+MAX_TOP_K = 32  # Of the kernels.
+TERMS = 3
 
 
 def most_earlier(keys: int, size: int) -> int:
@@ -56,3 +60,16 @@ class Blocks:
         keep = (picks >= 0) & (picks < (high - low)[..., None, None])
         before = jnp.tri(picks.shape[-1], k=-1, dtype=bool)
         return jnp.where(keep & ~jnp.any((picks[..., None] == picks[..., None, :]) & before, -1), picks, -1)
+
+
+def as_terms(means: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """16-bit `[TERMS, ...]` that add up to the means, or to a multiple of them for each head."""
+    bits = jnp.finfo(dtype).nmant
+    if dtype == jnp.float16:  # A power of two keeps the small terms from underflowing, and changes no ranking.
+        largest = jnp.max(abs(means), (1, 3), where=jnp.isfinite(means), initial=2.0**-40, keepdims=True)
+        means = jnp.ldexp(means, 15 - jnp.frexp(largest)[1])
+    terms = []
+    for _ in range(TERMS):
+        terms.append(lax.reduce_precision(means, 8, bits))  # XLA would drop a pair of casts.
+        means -= terms[-1]
+    return jnp.stack(terms).astype(dtype)

@@ -15,8 +15,10 @@ from jaxkern._common.layout import Layout
 from jaxkern._paged import xla
 from jaxkern._paged.batch import FAR, Batch, Options
 from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
-from jaxkern._paged.config import PagedAttentionConfig
+from jaxkern._paged.config import PagedAttentionConfig, Tuning
 from jaxkern._paged.mosaic import launch
+from jaxkern._paged.packed import is_packed
+from jaxkern._triton import support
 
 PAGED_ATTENTION_RESIDUALS = "paged_attention_residuals"
 
@@ -76,7 +78,7 @@ def paged_attention(
         sinks: `[Hq]`, one more logit for each head, which has no value.
         max_q_len: a static bound on a ragged batch's query lengths. A small one saves a kernel launch.
         return_lse: also return the log of each softmax's denominator, sink included.
-        implementation: `"mosaic"`, `"xla"`, or `None` for the fastest that applies.
+        implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
         config: overrides the kernels' heuristics.
 
     Returns:
@@ -112,14 +114,23 @@ def paged_attention(
     )
     return_lse = checks.flag("return_lse", return_lse)
     config = PagedAttentionConfig() if config is None else checks.instance("config", config, PagedAttentionConfig)
-    choice = dispatch.choose(
-        "paged_attention", implementation, dispatch.needs_16_bits("q", q) or launch.obstacle(q, cache)
-    )
-    tuning = launch.Tuning(
-        config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys, config.scratch_bytes
-    )
+    choice = _choose(implementation, q, cache)
+    tuning = Tuning(config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys, config.scratch_bytes)
     out, lse = _run(q, cache, sinks, table, lengths, bounds, offsets, choice=choice, options=options, tuning=tuning)
     return (out, lse) if return_lse else out
+
+
+def _choose(implementation: dispatch.Implementation | None, q: jax.Array, cache: PagedKVCache) -> dispatch.Choice:
+    dtype, mixed, packed = dispatch.needs_16_bits("q", q), None, None
+    formats = f"the cache is {cache.k_format}/{cache.v_format}"
+    if any(not is_packed(x) and x.dtype != q.dtype for x in (cache.k_pages, cache.v_pages)):
+        mixed = f"q is {q.dtype} and {formats}, and the kernels need them to agree"
+    if cache.quantized:
+        packed = f"{formats}, and the Triton kernels take float caches"
+    mosaic, triton = launch.obstacle(cache), packed or support.too_wide(cache.head_dim)
+    return dispatch.choose(
+        "paged_attention", implementation, dtype or mosaic or mixed, triton=[dtype or triton or mixed]
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "options", "tuning"))
@@ -134,7 +145,7 @@ def _run(
     *,
     choice: dispatch.Choice,
     options: Options,
-    tuning: launch.Tuning,
+    tuning: Tuning,
 ) -> tuple[jax.Array, jax.Array]:
     if not options.ragged:
         table, kv_lens = table[..., None, :], kv_lens[..., None]
@@ -151,11 +162,15 @@ def _run(
         return transforms.portable(functools.partial(_by_rows, xla.attend, options), _LAYOUT, *args)
 
     def forward(*args: Any, keep: bool) -> tuple:
-        results = _by_rows(functools.partial(launch.attend, tuning=tuning), options, *args)
+        attend = launch.attend
+        if choice.implementation == "triton":
+            from jaxkern._paged.triton import attend
+        results = _by_rows(functools.partial(attend, tuning=tuning), options, *args)
         return results * 2 if keep else results
 
     def kernels(*args: Any) -> tuple:
-        backward = functools.partial(_backward, options, tuning)
+        has_kernel = choice.implementation == "mosaic" and q.shape[-1] in launch.BACKWARD_HEAD_SIZES
+        backward = functools.partial(_backward, options, tuning) if has_kernel else functools.partial(_by_xla, options)
         return transforms.kernel_with_vjp(forward, backward, _LAYOUT, *args, name=PAGED_ATTENTION_RESIDUALS)
 
     if cache.quantized:
@@ -168,14 +183,17 @@ def _by_rows(attend: Callable[[Batch, Options], tuple], options: Options, q: jax
     return out.reshape(q.shape), lse.reshape(q.shape[:-1])
 
 
+def _by_xla(options: Options, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any) -> tuple:
+    """The backward pass where there is no kernel for it."""
+    *indices, _, _, d_out, d_lse = rest
+    attend = lambda *inputs: _by_rows(xla.attend, options, *inputs, *indices)
+    return jax.vjp(attend, q, cache, sinks)[1]((d_out, d_lse))
+
+
 def _backward(
-    options: Options, tuning: launch.Tuning, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any
+    options: Options, tuning: Tuning, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any
 ) -> tuple:
     *indices, out, lse, d_out, d_lse = rest
-    if q.shape[-1] not in launch.BACKWARD_HEAD_SIZES:
-        attend = lambda *inputs: _by_rows(xla.attend, options, *inputs, *indices)
-        return jax.vjp(attend, q, cache, sinks)[1]((d_out, d_lse))
-
     # A logit's gradient is its weight times (d_out·v − delta). The cotangent of an output that is 0 may be NaN.
     delta = jnp.sum(jnp.where(out == 0, 0, out.astype(jnp.float32) * d_out), axis=-1) - d_lse
     batch = Batch.of(options, q, cache, None, *indices)

@@ -85,6 +85,10 @@ class Batch(NamedTuple):
             q.reshape(-1, *q.shape[2:]), cache.k_pages, cache.v_pages, sinks, table.reshape(-1, pages), sequences
         )
 
+    def only(self, chosen: jax.Array) -> "Batch":
+        """Without the queries of the other sequences."""
+        return self._replace(sequences=self.sequences._replace(q_len=jnp.where(chosen, self.sequences.q_len, 0)))
+
     @property
     def quantized(self) -> bool:
         return is_packed(self.k_pages) or is_packed(self.v_pages)

@@ -1,6 +1,7 @@
 """Overrides for the heuristics of the paged-attention kernels."""
 
 import dataclasses
+from typing import NamedTuple
 
 from jaxkern._common import checks
 
@@ -10,7 +11,7 @@ class PagedAttentionConfig:
     """How the kernels cut up their work. The fields are free to change between releases; the XLA form ignores them.
 
     Attributes:
-        tile_keys: the most keys in a tile, 64 or 128. Heads above 128 always take 64.
+        tile_keys: the most keys in a tile, 64 or 128. Heads above 128 always take 64. Triton ignores it.
         blocks: how many thread blocks to fill by splitting long contexts. `None` is one for each SM; 1 never splits.
         min_split_keys: no context is split into pieces shorter than this.
         scratch_bytes: how much of a quantised cache a prefill or a backward pass unpacks at a time. It always takes
@@ -29,3 +30,12 @@ class PagedAttentionConfig:
             checks.integer("blocks", self.blocks)
         checks.integer("min_split_keys", self.min_split_keys)
         checks.integer("scratch_bytes", self.scratch_bytes)
+
+
+class Tuning(NamedTuple):
+    """A `PagedAttentionConfig` with nothing left open."""
+
+    tile_keys: int
+    blocks: int
+    min_split_keys: int
+    scratch_bytes: int

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax_triton
@@ -19,6 +19,9 @@ from jaxkern._triton import support
 
 # Compute capabilities whose blocks can have 163 KB of shared memory or more. The others have 99 KB.
 _ROOMY = (80, 87, 90, 100, 103)
+# Triton writes the PTX of the ptxas that it ships, but JAX's assembles it. CUDA 12.9 and all later ones read 8.8.
+_PTX_VERSIONS = dict.fromkeys((80, 86, 87, 89, 90, 100, 103, 120, 121), 88) | {110: 90}
+_UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
 
 def is_roomy() -> bool:
@@ -30,9 +33,33 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
+class Tile(NamedTuple):
+    """How a program of an attention kernel is shaped."""
+
+    rows: int  # Of queries.
+    keys: int
+    warps: int
+    stages: int
+
+    @staticmethod
+    def for_queries(count: int, dim: int) -> "Tile":
+        """For a kernel that keeps some of `count` query rows, and streams their keys past."""
+        rows = min(padded(count), 128 if dim <= 128 else 64)
+        return Tile(rows, 64 if dim <= 128 else 32, 8 if rows > 64 else 4, 3 if is_roomy() else 2)
+
+    @staticmethod
+    def for_gradients(dim: int) -> "Tile":
+        """For a kernel that keeps some keys and their gradients, and streams their queries past."""
+        return Tile(32, 128 if dim <= 128 and is_roomy() else 64 if dim <= 128 else 32, 8, 2)
+
+
 @functools.cache
 def _constants(names: tuple[str, ...]) -> type:
     return dataclasses.make_dataclass("Constants", names, frozen=True)
+
+
+def _is_array(output: Any) -> bool:
+    return not isinstance(output, jax.ShapeDtypeStruct | None)
 
 
 def launch(
@@ -51,6 +78,9 @@ def launch(
     jax-triton 0.3 passes such an array twice, so the kernel needs an input `old_x` for it, which it does not use.
     """
     given = {**inputs, **outputs}
+    # Buffers reach a kernel by position: operands, which on 0.4 include those that it updates, and then results.
+    is_result = [name in outputs and not _is_array(outputs[name]) for name in kernel.arg_names[:-1]]
+    assert is_result == sorted(is_result), "outputs that are updated in place have to come first"
     for name, x in given.items():
         if x is not None and math.prod(x.shape[:-1]) >= 2**31:
             raise ValueError(f"{name} has shape {x.shape}; the Triton kernels take fewer than 2³¹ rows")
@@ -63,7 +93,7 @@ def _call(
     kernel: Any, programs: int, inputs: Mapping[str, Any], outputs: Mapping[str, Any], warps: int, stages: int, c: Any
 ) -> dict[str, jax.Array]:
     names = kernel.arg_names[:-1]
-    updated = {name: x for name, x in outputs.items() if not isinstance(x, jax.ShapeDtypeStruct | None)}
+    updated = {name: x for name, x in outputs.items() if _is_array(x)}
     unused = next(x for x in inputs.values() if x is not None)
     operands = {name: unused if inputs.get(name) is None else inputs[name] for name in names if name not in outputs}
     call = functools.partial(
@@ -76,22 +106,18 @@ def _call(
         compute_capability=device.current().capability,
         c=c,
     )
+    types = {name: _UNUSED if outputs[name] is None else outputs[name] for name in names[len(operands) :]}
     if support.release("jax-triton") >= (0, 4):
         refs = {name: in_place.new_ref(x) for name, x in updated.items()}
-        fresh = [name for name in names if isinstance(outputs.get(name), jax.ShapeDtypeStruct)]
-        absent = {name: unused for name, x in outputs.items() if x is None}
-        results = call(**operands, **absent, **refs, out_type=[outputs[name] for name in fresh])
-        return dict(zip(fresh, results, strict=True)) | {name: in_place.freeze(ref) for name, ref in refs.items()}
-
-    written = names[len(operands) :]
-    operands |= {f"old_{name}": lax.optimization_barrier(x) for name, x in updated.items()}  # See `in_place`.
-    results = call(
-        *operands.values(),
-        out_shape=[jax.ShapeDtypeStruct((1,), "int32") if outputs[name] is None else outputs[name] for name in written],
-        input_output_aliases={names.index(f"old_{name}"): written.index(name) for name in updated},
-    )
-    return {
-        name: lax.optimization_barrier(x) if name in updated else x
-        for name, x in zip(written, results, strict=True)
-        if outputs[name] is not None
-    }
+        fresh = {name: x for name, x in types.items() if name not in refs}
+        options = {"enable_fp_fusion": True, "ptx_version": _PTX_VERSIONS.get(device.current().capability or 0)}
+        results = dict(
+            zip(fresh, call(**operands, **refs, out_type=list(fresh.values()), backend_options=options), strict=True)
+        )
+        results |= {name: in_place.freeze(ref) for name, ref in refs.items()}
+    else:
+        operands |= {f"old_{name}": lax.optimization_barrier(x) for name, x in updated.items()}  # See `in_place`.
+        aliases = {names.index(f"old_{name}"): list(types).index(name) for name in updated}
+        arrays = call(*operands.values(), out_shape=list(types.values()), input_output_aliases=aliases)
+        results = {n: lax.optimization_barrier(x) if n in updated else x for n, x in zip(types, arrays, strict=True)}
+    return {name: x for name, x in results.items() if outputs[name] is not None}

@@ -38,3 +38,7 @@ def obstacle(device: Device) -> str | None:
             f"the Triton kernels need an NVIDIA GPU of compute capability 8.0 or more, and the device is {device.kind}"
         )
     return missing()
+
+
+def too_wide(head_size: int) -> str | None:
+    return f"the head size is {head_size}, and the Triton kernels take up to 256" if head_size > 256 else None

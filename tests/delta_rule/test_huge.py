@@ -11,7 +11,7 @@ import jaxkern
 from jaxkern import DeltaRuleConfig
 from reference import delta_rule as reference
 from tests.delta_rule.cases import forward, inputs
-from tests.helpers import assert_close, limit, upcast
+from tests.helpers import assert_close, limit, only_kernels, upcast
 
 pytestmark = pytest.mark.huge
 LIMIT = limit("bfloat16")
@@ -44,7 +44,8 @@ def test_over_65535_sequence_heads(implementation, form):
     assert_close([out.reshape(x.v.shape)[some], pool[some]], want, LIMIT)
 
 
-def test_values_past_int32():
+@only_kernels
+def test_values_past_int32(implementation):
     """A wipe at the start of the last block of tokens makes that block's results known."""
     block = inputs((1, 256), (1, 32))
     block.g[:, 0] = -np.inf
@@ -52,7 +53,7 @@ def test_values_past_int32():
     @jax.jit
     def last_block(x):
         tokens = [jnp.tile(a, (1, 2100) + (1,) * (a.ndim - 2)) for a in x[:5]]
-        out, state = jaxkern.gated_delta_rule(*tokens, x.state, implementation="mosaic")
+        out, state = jaxkern.gated_delta_rule(*tokens, x.state, implementation=implementation)
         return out[:, -256:], state
 
     assert_close(last_block(block), forward(block, implementation="reference"), LIMIT)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxkern
 from reference import moba as reference
-from tests.helpers import assert_close, assert_same_bits, limit, upcast
+from tests.helpers import assert_close, assert_same_bits, limit, on_triton_gpu, only_kernels, upcast
 from tests.moba.cases import check_moba, check_routing, compare, documents, problem, random_blocks, results, select
 
 
@@ -39,7 +39,13 @@ def test_one_query_reads_only_its_chosen_blocks(implementation):
 
 @pytest.mark.parametrize(
     ("implementation", "block_size"),
-    [("xla", 1), ("xla", 48), ("xla", 100), pytest.param("mosaic", 64, marks=pytest.mark.gpu)],
+    [
+        ("xla", 1),
+        ("xla", 48),
+        ("xla", 100),
+        pytest.param("mosaic", 64, marks=pytest.mark.gpu),
+        pytest.param("triton", 64, marks=pytest.mark.triton),
+    ],
     indirect=["implementation"],
 )
 def test_documents_of_781_and_1267_tokens(implementation, block_size):
@@ -97,21 +103,26 @@ def test_random_problems_in_the_xla_form(seed, monkeypatch):
         (256, (4, 2), 128, 3, "bfloat16"),
     ],
 )
-def test_sweep(dim, heads, block_size, top_k, dtype):
+@only_kernels
+def test_sweep(implementation, dim, heads, block_size, top_k, dtype):
     p = problem(3001, heads=heads, dim=dim, dtype=dtype, segment_ids=documents([3001], [-70, 781, 1500, -2, 1, 647]))
     blocks = random_blocks(p, block_size, top_k)
     blocks[..., 0] = 0
-    check_moba(p, blocks, "mosaic", block_size=block_size)
+    check_moba(p, blocks, implementation, block_size=block_size)
 
 
 @pytest.mark.gpu
-def test_what_the_manual_calls_reproducible_is():
+@only_kernels
+def test_what_the_manual_calls_reproducible_is(implementation):
+    if implementation == "triton" and not on_triton_gpu():
+        pytest.skip("the interpreter always repeats itself")
     p = problem(4096, heads=(4, 2), dim=128)
 
     @jax.jit
     def run(q, k, v, d_out):
-        out, pull_back = jax.vjp(jaxkern.attention, q, k, v)
-        return out, pull_back(d_out)[1:], jaxkern.moba_attention(q, k, v, block_size=128, top_k=7, return_lse=True)
+        out, pull_back = jax.vjp(functools.partial(jaxkern.attention, implementation=implementation), q, k, v)
+        options = {"block_size": 128, "top_k": 7, "return_lse": True, "implementation": implementation}
+        return out, pull_back(d_out)[1:], jaxkern.moba_attention(q, k, v, **options)
 
     first = run(*p[:4])
     for _ in range(20):

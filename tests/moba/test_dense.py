@@ -7,7 +7,7 @@ import pytest
 
 import jaxkern
 from reference import moba as reference
-from tests.helpers import assert_close, limit, upcast
+from tests.helpers import assert_close, limit, only_kernels, upcast
 from tests.moba.cases import check_dense, documents, problem
 
 
@@ -63,6 +63,7 @@ def test_wide_segment_ids_stay_apart():
 @pytest.mark.parametrize(
     ("dim", "heads", "options"), [(64, (5, 1), {"causal": False}), (128, (4, 2), {}), (256, (3, 1), {"window": 1000})]
 )
-def test_sweep(dim, heads, options):
+@only_kernels
+def test_sweep(implementation, dim, heads, options):
     p = problem(3001, heads=heads, dim=dim, segment_ids=documents([3001], [-70, 781, 1267, -300, 1, 582]))
-    check_dense(p, "mosaic", **options)
+    check_dense(p, implementation, **options)

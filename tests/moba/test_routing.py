@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxkern
+from tests.helpers import only_kernels
 from tests.moba.cases import check_routing, documents, problem, select
 
 
@@ -58,7 +59,8 @@ def test_top_k_1_with_three_blocks_is_sparse(implementation):
     ("dim", "heads", "block_size", "top_k", "dtype"),
     [(64, (3, 1), 64, 32, "bfloat16"), (128, (2, 2), 128, 7, "float16"), (256, (4, 2), 192, 12, "bfloat16")],
 )
-def test_sweep(dim, heads, block_size, top_k, dtype):
+@only_kernels
+def test_sweep(implementation, dim, heads, block_size, top_k, dtype):
     ids = documents([9001], [-70, 781, 5000, -2, 1, 3147])
     p = problem(9001, queries=3000, heads=heads, dim=dim, dtype=dtype, segment_ids=ids, kv_lens=[9001, 7000])
-    check_routing(p, "mosaic", block_size=block_size, top_k=top_k)
+    check_routing(p, implementation, block_size=block_size, top_k=top_k)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern
 from reference import moba as reference
-from tests.helpers import assert_close, limit, upcast
+from tests.helpers import assert_close, limit, only_kernels, upcast
 from tests.moba.cases import documents, problem
 
 SIZES = {"block_size": 64, "top_k": 1}
@@ -91,11 +91,12 @@ def test_decoding_into_a_fixed_buffer_gives_the_prefill_and_never_recompiles(imp
 
 
 @pytest.mark.huge
-def test_arrays_past_int32():
+@only_kernels
+def test_arrays_past_int32(implementation):
     """The last batch row starts past 2³¹ elements."""
     p = problem(1024, queries=64, heads=(8, 8), dim=128)
     q, k, v = (jax.jit(lambda x: jnp.pad(x, [(2049, 0), (0, 0), (0, 0), (0, 0)]))(x) for x in p[:3])
-    got = jax.jit(lambda *args: [x[-1:] for x in grad(moba("mosaic"))(*args, None)[:1]])(q, k, v)
+    got = jax.jit(lambda *args: [x[-1:] for x in grad(moba(implementation))(*args, None)[:1]])(q, k, v)
     assert_close(got[0], jax.jit(grad(exact))(*upcast(p[:3]), None)[0], limit("bfloat16", gradient=True))
 
 

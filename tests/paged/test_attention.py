@@ -28,8 +28,11 @@ def test_a_prefill_chunk_at_any_offset_goes_round_the_rings(implementation):
     check(p, implementation, config=Config(tile_keys=64, blocks=1))
 
 
+WIDEST = {"xla": 512, "mosaic": 512, "triton": 256}
+
+
 def test_the_widest_head(implementation):
-    check(problem(65, [130], heads=(1, 1), dim=512, page=64), implementation)
+    check(problem(65, [130], heads=(1, 1), dim=WIDEST[implementation], page=64), implementation)
 
 
 def test_gradients_with_a_window_and_a_cap(implementation):
@@ -40,7 +43,10 @@ def test_gradients_with_a_window_and_a_cap(implementation):
 
 @pytest.mark.sweep
 def test_gradients_of_the_widest_head(implementation):
-    check_gradients(problem(2, [9], heads=(2, 1), dim=512, page=64, pages=1, causal=False, window=3), implementation)
+    check_gradients(
+        problem(2, [9], heads=(2, 1), dim=WIDEST[implementation], page=64, pages=1, causal=False, window=3),
+        implementation,
+    )
 
 
 @pytest.mark.sweep

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jaxkern
 from benchmarks.paged import DECODE, PREFILL, TRAINING, Shape
 from jaxkern._common.device import H100_SMS
-from jaxkern._paged.mosaic import plan
+from jaxkern._paged import plan
 from tests import offline
 from tests.offline import array
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxkern._paged import plan
 from jaxkern._paged.batch import Options, Sequences, owners
-from jaxkern._paged.mosaic import plan
 
 
 def items(sequences, options, group, tiling):

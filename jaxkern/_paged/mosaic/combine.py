@@ -16,7 +16,8 @@ from jaxkern._attention.softmax import LOG2_E, Softmax, per_row, zeros
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._paged.batch import Batch
-from jaxkern._paged.mosaic.plan import Item, cdiv, div, row_numbers
+from jaxkern._paged.mosaic.tiles import row_numbers
+from jaxkern._paged.plan import Item, cdiv, div
 
 COLUMNS, RUNS_AT_ONCE = 16, 9
 

@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._common import in_place
+from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.cache import PagedKVCache
-from jaxkern._paged.mosaic import packed_decode, packed_pool, plan, unpack
+from jaxkern._paged.config import Tuning
+from jaxkern._paged.mosaic import packed_decode, packed_pool, unpack
 from jaxkern._paged.mosaic.combine import combine
 from jaxkern._paged.mosaic.forward import forward
 from jaxkern._paged.mosaic.page_gradient import page_gradient
@@ -49,28 +50,18 @@ PACKED_DECODE = {
 }
 
 
-class Tuning(NamedTuple):
-    """A `PagedAttentionConfig` with nothing left open."""
-
-    tile_keys: int
-    blocks: int
-    min_split_keys: int
-    scratch_bytes: int
-
-    def limit(self, schedule: Schedule) -> Schedule:
-        return dataclasses.replace(schedule, keys=min(schedule.keys, self.tile_keys))
+def _limited(schedule: Schedule, tuning: Tuning) -> Schedule:
+    return dataclasses.replace(schedule, keys=min(schedule.keys, tuning.tile_keys))
 
 
-def obstacle(q: jax.Array, cache: PagedKVCache) -> str | None:
-    """Why the kernels cannot take this 16-bit `q` and this cache, if they cannot."""
+def obstacle(cache: PagedKVCache) -> str | None:
+    """Why the kernels cannot take this cache, if they cannot."""
     if cache.quantized and (reason := packed_pool.obstacle(cache.k_pages)):
         return reason
     if cache.head_dim not in PREFILL:
         return f"the head size is {cache.head_dim}, and the kernels take {', '.join(map(str, PREFILL))}"
     if cache.page_size % 8:
         return f"the page size is {cache.page_size}, and the kernels take multiples of 8"
-    if any(not isinstance(x, PackedPages) and x.dtype != q.dtype for x in (cache.k_pages, cache.v_pages)):
-        return f"q is {q.dtype} and the cache is {cache.k_format}/{cache.v_format}, and the kernels need them to agree"
     return None
 
 
@@ -96,24 +87,14 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
         longest: int,
         startup: int = 0,
     ) -> None:
-        # Splitting costs a launch, so it is left out where it cannot happen. A ragged batch may be mostly padding.
-        fewest_tiles = 1 if options.ragged else pl.cdiv(longest * batch.group, schedule.rows)
-        if spread < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
-            spread = 0
-        tiles = dataclasses.replace(options, max_q_len=longest).tile_bound(
-            len(batch.table), tokens, batch.group, schedule.rows
-        )
-        min_steps = pl.cdiv(tuning.min_split_keys, schedule.keys)
-        tiling = plan.Tiling(schedule.rows, schedule.keys, align, tiles, spread, min_steps, startup=startup)
-        if startup or longest * batch.group <= schedule.rows:
-            tiling = tiling.in_waves(batch.capacity)
+        tiling = plan.Tiling.of(batch, options, tuning, schedule.rows, schedule.keys, align, spread, longest, startup)
         items = plan.plan(batch.sequences, options, batch.group, tiling)
         parts = kernel(items, batch, options, schedule, results, parts=tiling.spread)
-        if spread:
+        if tiling.spread:
             combine(items, batch, parts, results, schedule.rows, used_rows=min(schedule.rows, longest * batch.group))
 
     def run_floats(name: str, schedule: Schedule, longest: int, batch: Batch) -> None:
-        schedule = tuning.limit(schedule)
+        schedule = _limited(schedule, tuning)
         spread = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
         kernel = functools.partial(forward, f"paged_attention_{name}")
         run(kernel, schedule, Paging.of(batch, schedule.keys).chunk, spread, batch, longest)
@@ -126,16 +107,13 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
         align = schedule.chunk(batch.k_pages.shape[1])
         run(packed_decode.packed_decode, schedule, align, spread, batch, longest, packed_decode.STARTUP_KEYS)
 
-    def only(chosen: jax.Array) -> Batch:
-        return batch._replace(sequences=batch.sequences._replace(q_len=jnp.where(chosen, q_len, 0)))
-
     short = max(WARPGROUP_ROWS // batch.group, 1)
     if options.ragged or options.max_q_len <= short:
         decode = run_packed if batch.quantized else functools.partial(run_floats, "decode", DECODE[dim])
-        decode(min(short, options.max_q_len), only(q_len <= short))
+        decode(min(short, options.max_q_len), batch.only(q_len <= short))
     if options.max_q_len > short:
         prefill = functools.partial(run_floats, "prefill", PREFILL[dim], options.max_q_len)
-        unpack.over_floats(prefill, only(q_len > short), options, tuning.scratch_bytes)
+        unpack.over_floats(prefill, batch.only(q_len > short), options, tuning.scratch_bytes)
     return in_place.freeze(results[0]), in_place.freeze(results[1])
 
 
@@ -144,7 +122,7 @@ def gradients(
 ) -> tuple[jax.Array, PagedKVCache | None]:
     """The gradient of q, and in float32 that of the cache, unless it is quantised."""
     tokens, q_heads, dim = batch.q.shape
-    schedule = tuning.limit(QUERY_GRADIENT[dim])
+    schedule = _limited(QUERY_GRADIENT[dim], tuning)
     dq_ref = _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype)
     queries = Queries(batch.q.reshape(-1, dim), d_out.reshape(-1, dim), lse.reshape(-1), delta.reshape(-1))
 

@@ -34,8 +34,8 @@ from jaxkern._paged.formats.base import GROUP, bits, floats
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_pool
 from jaxkern._paged.mosaic.packed_pool import Raw, Reader, columns, stack
-from jaxkern._paged.mosaic.plan import Item
 from jaxkern._paged.packed import BLOCK
+from jaxkern._paged.plan import Item
 
 ROWS = 8  # In a tile.
 PARTS = lanes.THREADS // ROWS  # Before the loop and after it, this many threads share a row.

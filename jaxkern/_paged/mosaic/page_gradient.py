@@ -25,9 +25,9 @@ from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._hopper.ring import Ring
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.plan import cdiv, div, row_numbers
 from jaxkern._paged.mosaic.query_gradient import Queries
-from jaxkern._paged.mosaic.tiles import Paging
+from jaxkern._paged.mosaic.tiles import Paging, row_numbers
+from jaxkern._paged.plan import cdiv, div
 
 CONSUMERS, STEP_ROWS, MAX_WIDTH = 2, 64, 128
 

@@ -22,8 +22,8 @@ from jaxkern._hopper import async_mma
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.plan import Item, row_numbers
-from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
+from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile, row_numbers
+from jaxkern._paged.plan import Item
 
 
 class Queries(NamedTuple):

@@ -22,7 +22,12 @@ from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.async_mma import SWIZZLED
 from jaxkern._hopper.ring import Ring
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.plan import Item, div, row_numbers
+from jaxkern._paged.plan import Item, div
+
+
+def row_numbers(first: jax.Array | int) -> jax.Array:
+    """The 64 rows of a warpgroup."""
+    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=by_row.ROW)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,8 +19,8 @@ from jaxkern._paged.formats.base import GROUP
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_pool
 from jaxkern._paged.mosaic.packed_pool import Reader, columns, stack
-from jaxkern._paged.mosaic.plan import cdiv
 from jaxkern._paged.packed import BLOCK
+from jaxkern._paged.plan import cdiv
 
 STEP_KEYS, STEPS = lanes.WARPS * BLOCK, 4  # For a thread block.
 

@@ -22,9 +22,9 @@ from jaxkern._attention.spans import Ranges, pad_tokens
 from jaxkern._hopper import async_mma, launch, ranks, scattered
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.ring import Ring
+from jaxkern._moba.blocks import MAX_TOP_K, TERMS, as_terms
 
-MAX_TOP_K = 32
-TILE, TERMS = 64, 3
+TILE = 64
 # By head size: consumers, and slots in the ring of terms. The rounds are latency-bound, and want many warps.
 SHAPES = {64: (4, 6), 128: (4, 6), 256: (3, 3)}
 
@@ -57,19 +57,6 @@ class Best(NamedTuple):
             return survey(best, gates)
 
         return lax.while_loop(lambda state: state[0], trade, survey(self, gates))[1]
-
-
-def _split(means: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """`[TERMS, ...]` that add up to the means, or to a multiple of them for each head."""
-    bits = jnp.finfo(dtype).nmant
-    if dtype == jnp.float16:  # A power of two keeps the small terms from underflowing, and changes no ranking.
-        largest = jnp.max(abs(means), (1, 3), where=jnp.isfinite(means), initial=2.0**-40, keepdims=True)
-        means = jnp.ldexp(means, 15 - jnp.frexp(largest)[1])
-    terms = []
-    for _ in range(TERMS):
-        terms.append(lax.reduce_precision(means, 8, bits))  # XLA would drop a pair of casts.
-        means -= terms[-1]
-    return jnp.stack(terms).astype(dtype)
 
 
 def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
@@ -120,7 +107,7 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
         lax.cond(warpgroup < consumers, consume, produce)
 
     tile = lambda count: plgpu.SMEM((count, TILE, dim), q.dtype, transforms=async_mma.SWIZZLED)
-    terms = _split(pad_tokens(means, TILE), q.dtype)
+    terms = as_terms(pad_tokens(means, TILE), q.dtype)
     picks = launch.launch(
         "moba_route",
         body,

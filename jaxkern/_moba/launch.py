@@ -1,7 +1,9 @@
 """Runs the kernels of one call: the dense ones on the own blocks, then the sparse ones, a box of queries at a time."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,23 +12,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._attention.dense import launch as dense
-from jaxkern._attention.gradients import KeyTile, Queries
-from jaxkern._common import in_place
-from jaxkern._moba.blocks import Blocks
+from jaxkern._attention.gradients import Queries
+from jaxkern._common.dispatch import Choice
+from jaxkern._moba.blocks import MAX_TOP_K, Blocks
 from jaxkern._moba.config import MobaConfig
-from jaxkern._moba.mosaic.backward import backward
-from jaxkern._moba.mosaic.forward import forward, piece_keys
-from jaxkern._moba.mosaic.lists import Box, Lists, invert
-from jaxkern._moba.mosaic.route import MAX_TOP_K
+from jaxkern._moba.lists import Box, Lists, invert
 
 
-def obstacle(q: jax.Array, block_size: int, top_k: int) -> str | None:
-    """Why the kernels cannot take this 16-bit `q` and these options, if they cannot."""
+def kernels(choice: Choice) -> ModuleType:
+    return importlib.import_module(f"jaxkern._moba.{choice.implementation}")
+
+
+def obstacle(block_size: int, top_k: int) -> str | None:
+    """Why the kernels cannot take these options, if they cannot."""
     if block_size % 64:
         return f"block_size is {block_size}, and the kernels take multiples of 64"
     if top_k > MAX_TOP_K:
         return f"each query picks {top_k} blocks, and the kernels take up to {MAX_TOP_K}"
-    return dense.obstacle(q)
+    return None
 
 
 def _largest_divisor(n: int, limit: int) -> int:
@@ -112,13 +115,20 @@ class _Walk:
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, picks: jax.Array, blocks: Blocks, scale: float, config: MobaConfig
+    choice: Choice,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    picks: jax.Array,
+    blocks: Blocks,
+    scale: float,
+    config: MobaConfig,
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`, for picks that are distinct earlier blocks or −1."""
-    walk = _Walk.of(k, picks, blocks, config, piece_keys(blocks.size, k.shape[3]), head_bytes=0)
+    walk = _Walk.of(k, picks, blocks, config, kernels(choice).forward_keys(blocks.size, k.shape[3]), head_bytes=0)
 
     def merge(corner: tuple, picked: jax.Array, lists: Lists, results: tuple) -> tuple:
-        parts, part_lse = forward(q, k, v, lists, walk.box, walk.keys, walk.pieces, scale)
+        parts, part_lse = kernels(choice).forward(q, k, v, lists, walk.box, walk.keys, walk.pieces, scale)
         own, own_lse = (_part(x, corner, walk.box.shape) for x in results)
         part_lse = jnp.where(picked[..., None], part_lse, -jnp.inf)
         lse = jnp.logaddexp(own_lse, jax.nn.logsumexp(part_lse, axis=(3, 4)))
@@ -128,25 +138,32 @@ def attend(
         out = own * own_weight[..., None] + _sum_parts(parts, picked, weights)
         return _with_part(results[0], corner, out), _with_part(results[1], corner, lse)
 
-    results = dense.attend(q, k, v, blocks.spans.within_blocks(blocks.size), scale)
+    results = dense.attend(choice, q, k, v, blocks.spans.within_blocks(blocks.size), scale)
     return walk.over_heads(lambda batch, kv_head, results: walk.over_tokens(batch, kv_head, merge, results), results)
 
 
 def gradients(
-    queries: Queries, k: jax.Array, v: jax.Array, picks: jax.Array, blocks: Blocks, scale: float, config: MobaConfig
+    choice: Choice,
+    queries: Queries,
+    k: jax.Array,
+    v: jax.Array,
+    picks: jax.Array,
+    blocks: Blocks,
+    scale: float,
+    config: MobaConfig,
 ) -> tuple[jax.Array, ...]:
     """`(dq, dk, dv)`."""
     _, keys, _, dim = k.shape
-    walk = _Walk.of(k, picks, blocks, config, KeyTile.dividing(blocks.size, dim).keys, head_bytes=2 * 4 * keys * dim)
+    piece = kernels(choice).backward_keys(blocks.size, dim)
+    walk = _Walk.of(k, picks, blocks, config, piece, head_bytes=2 * 4 * keys * dim)
     box = walk.box
     shape = box.batch, keys, box.kv_heads
 
     def add_box(corner: tuple, picked: jax.Array, lists: Lists, state: tuple) -> tuple:
         dq, *sums = state
-        refs = tuple(map(in_place.new_ref, sums))
-        parts = backward(queries, k, v, lists, box, walk.keys, walk.pieces, scale, refs)
+        parts, *sums = kernels(choice).backward(queries, k, v, lists, box, walk.keys, walk.pieces, scale, sums)
         dq = _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked))
-        return dq, *map(in_place.freeze, refs)
+        return dq, *sums
 
     def add_heads(batch: jax.Array, kv_head: jax.Array, totals: tuple) -> tuple:
         corner = batch, jnp.int32(0), kv_head
@@ -154,4 +171,5 @@ def gradients(
         dq, *sums = walk.over_tokens(batch, kv_head, add_box, (totals[0], *sums))
         return dq, *(_with_part(x, corner, new.reshape(*shape, dim)) for x, new in zip(totals[1:], sums, strict=True))
 
-    return walk.over_heads(add_heads, dense.gradients(queries, k, v, blocks.spans.within_blocks(blocks.size), scale))
+    own = dense.gradients(choice, queries, k, v, blocks.spans.within_blocks(blocks.size), scale)
+    return walk.over_heads(add_heads, own)

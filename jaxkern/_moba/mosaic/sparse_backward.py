@@ -15,9 +15,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._attention import gradients, roles
 from jaxkern._attention.gradients import STEP_ROWS, KeyTile, Queries
 from jaxkern._attention.roles import WARPGROUP_ROWS
+from jaxkern._common import in_place
 from jaxkern._hopper import scattered
 from jaxkern._hopper.launch import Refs, divide, launch
-from jaxkern._moba.mosaic.lists import Box, Lists, part_rows, query_rows
+from jaxkern._moba.lists import Box, Lists
+from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
+
+
+def backward_keys(block_size: int, dim: int) -> int:
+    return KeyTile.dividing(block_size, dim).keys
 
 
 def backward(
@@ -30,10 +36,10 @@ def backward(
     pieces: int,
     scale: float,
     sums: Any,
-) -> jax.Array:
-    """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written.
+) -> tuple[jax.Array, ...]:
+    """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added.
 
-    Adds dK and dV to `sums`: two float32 references `[box.batch · T · box.kv_heads, D]`.
+    `sums` are two float32 arrays `[box.batch · T · box.kv_heads, D]`.
     """
     *_, heads, dim = queries.q.shape
     tile = KeyTile(keys, dim)
@@ -44,9 +50,12 @@ def backward(
         steps = divide(run.count + STEP_ROWS - 1, STEP_ROWS)[0]
 
         def produce() -> None:
-            first_row, entries = refs.lists.first_query_row(box, queries.q.shape), refs.lists.tile(run, jnp.int32(0))
+            first_row, entries = (
+                first_query_row(refs.lists, box, queries.q.shape),
+                entry_tile(refs.lists, run, jnp.int32(0)),
+            )
             for first in range(0, keys, WARPGROUP_ROWS):
-                rows = refs.lists.key_rows(run, piece * keys + first, k.shape)
+                rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
                 scattered.fetch(refs.k, rows, refs.k_tile.at[pl.ds(first, WARPGROUP_ROWS)])
                 scattered.fetch(refs.v, rows, refs.v_tile.at[pl.ds(first, WARPGROUP_ROWS)])
 
@@ -60,7 +69,7 @@ def backward(
                 for source, target in zip(refs.queries, ring.buffers, strict=True):
                     (scattered.fetch if source.ndim == 2 else scattered.fetch_values)(source, rows, target.at[slot])
                 scattered.commit()
-                following = refs.lists.tile(run, step + 1)
+                following = entry_tile(refs.lists, run, step + 1)
                 pl.when(step >= lag)(lambda: hand_over(step - lag, lag))
                 return following
 
@@ -73,7 +82,7 @@ def backward(
             scattered.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * scale)
 
         def consume(warpgroup: jax.Array) -> None:
-            unmasked, locate = lambda _, weights: weights, lambda step: refs.lists.tile(run, step)
+            unmasked, locate = lambda _, weights: weights, lambda step: entry_tile(refs.lists, run, step)
             results = gradients.accumulate(refs, tile, scale, warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
             own_key, own_column = tile.share(warpgroup)
             token = scattered.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
@@ -83,6 +92,7 @@ def backward(
 
         pl.when(run.count > 0)(lambda: roles.specialize(tile.consumers, consume, produce))
 
+    sums = tuple(map(in_place.new_ref, sums))
     by_rows = lambda x: x.reshape(-1, *x.shape[3:])
     dq = launch(
         "moba_backward",
@@ -99,4 +109,4 @@ def backward(
         scratch=tile.scratch(k.dtype, key_arrivals=1, query_arrivals=1),
         warpgroups=tile.consumers + 1,
     )["dq"]
-    return dq.reshape(*box.shape, box.picks, pieces, dim)
+    return dq.reshape(*box.shape, box.picks, pieces, dim), *map(in_place.freeze, sums)

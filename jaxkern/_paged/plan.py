@@ -5,15 +5,15 @@ token `r // G`, head `r % G`. An item is a tile of those rows and a run of key t
 tiles of rows to fill the GPU, each is split into several runs, in proportion to its share of the keys.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._hopper.rows import ROW
 from jaxkern._paged.batch import Batch, Options, Sequences, owners, pick
+from jaxkern._paged.config import Tuning
 
 # Each further wave of runs must bring every block this many keys, to pay for starting it.
 MAX_WAVES, WAVE_KEYS = 4, 2048
@@ -56,11 +56,6 @@ class Item(NamedTuple):
         return jnp.where(row < self.rows, (self.q_start + token) * batch.q.shape[1] + head, -1), head
 
 
-def row_numbers(first: jax.Array | int) -> jax.Array:
-    """The 64 rows of a warpgroup."""
-    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=ROW)
-
-
 class Tiling(NamedTuple):
     rows: int  # In a tile.
     keys: int  # In a tile.
@@ -70,6 +65,28 @@ class Tiling(NamedTuple):
     min_steps: int = 1  # No run is cut shorter than this.
     waves: int = 1  # `spread` fills the GPU this many times.
     startup: int = 0  # For a kernel bound by arithmetic, the keys that a run could take in the time it needs to start.
+
+    @staticmethod
+    def of(
+        batch: Batch,
+        options: Options,
+        tuning: Tuning,
+        rows: int,
+        keys: int,
+        align: int,
+        spread: int,
+        longest: int,
+        startup: int = 0,
+    ) -> "Tiling":
+        """For sequences of at most `longest` queries, where `spread` runs would fill the GPU."""
+        # Splitting costs a launch, so it is left out where it cannot happen. A ragged batch may be mostly padding.
+        fewest_tiles = 1 if options.ragged else -(-longest * batch.group // rows)
+        if spread < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
+            spread = 0
+        bounded = dataclasses.replace(options, max_q_len=longest)
+        tiles = bounded.tile_bound(len(batch.table), len(batch.q), batch.group, rows)
+        tiling = Tiling(rows, keys, align, tiles, spread, -(-tuning.min_split_keys // keys), startup=startup)
+        return tiling.in_waves(batch.capacity) if startup or longest * batch.group <= rows else tiling
 
     def time(self, wave: int, waves: int, keys: Any) -> Any:
         """Of such a kernel, if the tiles share `keys` equally. A wave that is partly full takes as long as any."""

@@ -13,10 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper import scattered
-from jaxkern._hopper.launch import divide
-
 
 @dataclasses.dataclass(frozen=True)
 class Box:
@@ -56,32 +52,6 @@ class Lists(NamedTuple):
 
     def run(self, index: jax.Array) -> Run:
         return Run(*(self.runs[index, i] for i in range(len(Run._fields))))
-
-    def tile(self, run: Run, index: jax.Array) -> jax.Array:
-        """In a kernel: a run's `index`th 64 entries; −1 past its end."""
-        place = scattered.numbers(index * 64)
-        inside = place < run.count
-        return jnp.where(inside, by_row.gather(self.entries, jnp.where(inside, run.first + place, -1)), -1)
-
-    def first_query_row(self, box: Box, shape: tuple[int, ...]) -> jax.Array:
-        """In a kernel: the box's first row in `q [B, Tq, Hq, D]`, seen as a matrix."""
-        return (self.origin[0] * shape[1] + self.origin[1]) * shape[2] + self.origin[2] * box.group
-
-    def key_rows(self, run: Run, first: Any, shape: tuple[int, ...]) -> jax.Array:
-        """In a kernel: the rows in `k [B, T, Hkv, D]` of 64 keys of a run's block, from its `first`."""
-        token = scattered.numbers((self.origin[0] + run.batch) * shape[1] + run.first_key + first)
-        return token * shape[2] + self.origin[2] + run.kv_head
-
-
-def query_rows(entries: jax.Array, box: Box, first_row: jax.Array, heads: int) -> jax.Array:
-    """In a kernel: each entry's row in q."""
-    token, head = divide(divide(entries.astype(jnp.uint32), box.picks)[0], box.shape[2])
-    return jnp.where(entries < 0, -1, first_row + (token * heads + head).astype(jnp.int32))
-
-
-def part_rows(entries: jax.Array, piece: jax.Array, pieces: int) -> jax.Array:
-    """In a kernel: where the entries' results from one piece of their block go. Negative entries stay negative."""
-    return entries * pieces + piece
 
 
 def _count_below(ordered: jax.Array, values: jax.Array) -> jax.Array:

@@ -19,12 +19,13 @@ from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import Logits, Softmax, per_row, zeros
 from jaxkern._hopper import async_mma, launch, scattered, tiles
 from jaxkern._hopper import rows as by_row
-from jaxkern._moba.mosaic.lists import Box, Lists, part_rows, query_rows
+from jaxkern._moba.lists import Box, Lists
+from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
 
 PIECE_ELEMENTS = 256 * 128  # Of K, and as many of V: what shared memory holds beside the queries.
 
 
-def piece_keys(block_size: int, dim: int) -> int:
+def forward_keys(block_size: int, dim: int) -> int:
     """The fewer pieces a block has, the fewer partial results go through memory."""
     tile = KeyTile.dividing(block_size, dim).keys
     return max(n for n in range(tile, PIECE_ELEMENTS // dim + 1, tile) if block_size % n == 0)
@@ -40,8 +41,8 @@ def forward(
 
     def body(refs: launch.Refs, index: jax.Array, piece: jax.Array) -> None:
         run, warpgroup = refs.lists.run(index), launch.warpgroup()
-        q_tile, first_row = refs.q_tiles.at[warpgroup], refs.lists.first_query_row(box, q.shape)
-        entries_of = lambda step: refs.lists.tile(run, step * warpgroups + warpgroup)
+        q_tile, first_row = refs.q_tiles.at[warpgroup], first_query_row(refs.lists, box, q.shape)
+        entries_of = lambda step: entry_tile(refs.lists, run, step * warpgroups + warpgroup)
 
         def fetch_queries(entries: jax.Array) -> None:
             scattered.fetch(refs.q, query_rows(entries, box, first_row, heads), q_tile)
@@ -51,7 +52,7 @@ def forward(
             sides = (refs.k, refs.k_tile), (refs.v, refs.v_tile)
             parts = [(*side, first) for side in sides for first in range(0, keys, WARPGROUP_ROWS)]
             for n, (ref, tile_ref, first) in enumerate(parts):
-                rows = refs.lists.key_rows(run, piece * keys + first, k.shape)
+                rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
                 rows_ref = tile_ref.at[pl.ds(first, WARPGROUP_ROWS)]
                 pl.when(warpgroup == n % warpgroups)(lambda: scattered.fetch(ref, rows, rows_ref))  # noqa: B023
 

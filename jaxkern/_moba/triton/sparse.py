@@ -1,0 +1,142 @@
+"""A run of one block's queries against its keys. Each entry's result goes to a row of its own, to be merged afterwards.
+
+The forward kernel takes the whole block. The backward one keeps a piece of it, and adds dK and dV atomically.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import ShapeDtypeStruct
+from triton.language import constexpr, tensor
+
+from jaxkern._attention.dense.triton import sizes
+from jaxkern._attention.gradients import Queries
+from jaxkern._moba.lists import Box, Lists, Run
+from jaxkern._triton import rows, softmax
+from jaxkern._triton.launch import Tile, launch
+from jaxkern._triton.softmax import LOG2_E
+
+_FIELDS = tl.constexpr(len(Run._fields))
+_FIRST, _COUNT, _BATCH, _KV_HEAD, _FIRST_KEY = map(tl.constexpr, range(len(Run._fields)))
+
+
+@triton.jit
+def _corner(run: tensor, origin: tensor, c: constexpr) -> tuple[tensor, tensor]:
+    """The box's first row in q, and the first row in k of the run's block."""
+    batch, kv_head = tl.load(origin), tl.load(origin + 2)
+    key = (batch + tl.load(run + _BATCH)) * c.keys + tl.load(run + _FIRST_KEY)
+    first_query = rows.of_head(batch * c.tokens + tl.load(origin + 1), kv_head * c.group, c.heads)
+    return first_query, rows.of_head(key, kv_head + tl.load(run + _KV_HEAD), c.kv_heads)
+
+
+@triton.jit
+def _queries(entries: tensor, first: tensor, end: tensor, first_query: tensor, c: constexpr) -> tuple[tensor, tensor]:
+    """A tile of entries and their rows in q; −1 past the end."""
+    place = first + tl.arange(0, c.tile_rows)
+    entry = tl.load(entries + place, mask=place < end, other=-1)
+    in_box, heads = entry // c.picks, c.box_kv_heads * c.group
+    return entry, tl.where(entry < 0, -1, first_query + rows.of_head(in_box // heads, in_box % heads, c.heads))
+
+
+@triton.jit
+def moba_forward(
+    q: tensor, k: tensor, v: tensor, entries: tensor, runs: tensor, origin: tensor,
+    out: tensor, lse: tensor, c: constexpr,
+) -> None:  # fmt: skip
+    run, channels = runs + tl.program_id(0) * _FIELDS, tl.arange(0, c.width)
+    first_query, first_key = _corner(run, origin, c)
+    start = tl.load(run + _FIRST)
+    end = start + tl.load(run + _COUNT)
+    for first in range(start, end, c.tile_rows):
+        entry, own = _queries(entries, first, end, first_query, c)
+        q_tile = rows.load(q, own, channels, c.dim)
+        weighted, peak, total = softmax.start(c.tile_rows, c.width)
+        for key in range(0, c.block_size, c.tile_keys):
+            key_rows = first_key + (key + tl.arange(0, c.tile_keys)) * c.kv_heads
+            scores = tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
+            values = rows.load(v, key_rows, channels, c.dim)
+            weighted, peak, total = softmax.update(weighted, peak, total, scores, c.scale * LOG2_E, values)
+        softmax.finish(out, lse, entry, weighted, peak, total, c.dim)
+
+
+@triton.jit
+def moba_backward(
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor,
+    entries: tensor, runs: tensor, origin: tensor, old_dk: tensor, old_dv: tensor,
+    dk: tensor, dv: tensor, dq: tensor, c: constexpr,
+) -> None:  # fmt: skip
+    run, piece = runs + tl.program_id(0) // c.pieces * _FIELDS, tl.program_id(0) % c.pieces
+    start = tl.load(run + _FIRST)
+    end = start + tl.load(run + _COUNT)
+    if end > start:
+        first_query, first_key = _corner(run, origin, c)
+        key, channels = piece * c.tile_keys + tl.arange(0, c.tile_keys), tl.arange(0, c.width)
+        key_rows = first_key + key * c.kv_heads
+        k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, channels, c.dim)
+        k_sum, v_sum = tl.zeros((c.tile_keys, c.width), tl.float32), tl.zeros((c.tile_keys, c.width), tl.float32)
+        for first in range(start, end, c.tile_rows):
+            entry, own = _queries(entries, first, end, first_query, c)
+            term, k_sum, v_sum = softmax.pull_back(q, d_out, lse, delta, own, k_tile, v_tile, None, k_sum, v_sum, c)
+            rows.store(dq, entry * c.pieces + piece, channels, c.dim, term * c.scale)
+        key += tl.load(run + _BATCH) * c.keys + tl.load(run + _FIRST_KEY)
+        in_box = rows.of_head(key, tl.load(run + _KV_HEAD), c.box_kv_heads)
+        rows.add(dk, in_box, channels, c.dim, k_sum * c.scale)
+        rows.add(dv, in_box, channels, c.dim, v_sum)
+
+
+def forward_keys(block_size: int, dim: int) -> int:
+    return block_size
+
+
+def backward_keys(block_size: int, dim: int) -> int:
+    keys = Tile.for_gradients(dim).keys
+    return keys if block_size % keys == 0 else 64
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, keys: int, pieces: int, scale: float
+) -> tuple[jax.Array, jax.Array]:
+    """Out `[*box.shape, picks, 1, D]` and its LSE. Only picks are written."""
+    shape, dim = (*box.shape, box.picks, pieces), q.shape[3]
+    results = launch(
+        moba_forward,
+        len(lists.runs),
+        {"q": q, "k": k, "v": v, **lists._asdict()},
+        {"out": ShapeDtypeStruct((*shape, dim), q.dtype), "lse": ShapeDtypeStruct(shape, jnp.float32)},
+        **sizes(q, k, Tile.for_queries(min(box.tokens * box.group, 64), dim)),
+        box_kv_heads=box.kv_heads,
+        picks=box.picks,
+        block_size=keys,
+        scale=scale,
+    )
+    return results["out"], results["lse"]
+
+
+def backward(
+    queries: Queries,
+    k: jax.Array,
+    v: jax.Array,
+    lists: Lists,
+    box: Box,
+    keys: int,
+    pieces: int,
+    scale: float,
+    sums: Any,
+) -> tuple[jax.Array, ...]:
+    """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added."""
+    dim = k.shape[3]
+    results = launch(
+        moba_backward,
+        len(lists.runs) * pieces,
+        {**queries._asdict(), "k": k, "v": v, **lists._asdict()},
+        {"dk": sums[0], "dv": sums[1], "dq": ShapeDtypeStruct((*box.shape, box.picks, pieces, dim), k.dtype)},
+        **sizes(queries.q, k, Tile.for_gradients(dim)._replace(keys=keys)),
+        box_kv_heads=box.kv_heads,
+        picks=box.picks,
+        pieces=pieces,
+        scale=scale,
+    )
+    return results["dq"], results["dk"], results["dv"]

@@ -1,0 +1,74 @@
+"""Softmax over tiles of scores, forward and backward. Exponents are kept in base 2."""
+
+import math
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from jaxkern._triton import rows
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+# Where a row's maximum starts. It is finite so that a row of masked scores gives exp2(−inf), not exp2(NaN).
+FLOOR = tl.constexpr(-1e30)
+HIDDEN = tl.constexpr(-math.inf)
+
+
+@triton.jit
+def start(height: constexpr, width: constexpr) -> tuple[tensor, tensor, tensor]:
+    """The state of each row: its weighted values, its largest logit, and the sum of `exp2(logit − peak)`."""
+    return tl.zeros((height, width), tl.float32), tl.full((height,), FLOOR, tl.float32), tl.zeros((height,), tl.float32)
+
+
+@triton.jit
+def update(
+    weighted: tensor, peak: tensor, total: tensor, scores: tensor, gain: constexpr, values: tensor
+) -> tuple[tensor, tensor, tensor]:
+    """Takes in the logits `gain·scores`, for a positive gain."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
+    shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * gain - new_peak[:, None])
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None])
+    return weighted, new_peak, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def finish(
+    out: tensor, lse: tensor, own: tensor, weighted: tensor, peak: tensor, total: tensor, dim: constexpr
+) -> None:
+    """Writes the rows `own`. One that saw nothing gets 0 and −inf."""
+    result = weighted * tl.where(total == 0, 0.0, 1 / total)[:, None]
+    rows.store(out, own, tl.arange(0, weighted.shape[1]), dim, result)
+    tl.store(lse + own, (peak + tl.log2(total)) * (1 / LOG2_E), mask=own >= 0)
+
+
+@triton.jit
+def within(columns: tensor, low: tensor, high: tensor) -> tensor:
+    """Whether each column lies in each row's `[low, high)`, by one unsigned comparison."""
+    length = tl.maximum(high - low, 0).to(tl.uint32)
+    return (columns[None, :] - low[:, None]).to(tl.uint32) < length[:, None]
+
+
+@triton.jit
+def band(low: tensor, high: tensor) -> tuple[tensor, tensor]:
+    """The range that holds every row's `[low, high)`."""
+    end = tl.max(tl.where(low < high, high, 0), 0)
+    return tl.min(tl.where(low < high, low, end), 0), end
+
+
+@triton.jit
+def pull_back(
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, own: tensor,
+    k_tile: tensor, v_tile: tensor, seen: tensor | None, dk: tensor, dv: tensor, c: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """dQ of the query rows `own`, and dK and dV with their terms added. dQ and dK still lack the scale.
+
+    Keys are the rows of Pᵀ = exp(logits − lse) and dSᵀ = Pᵀ ⊙ (V dOᵀ − delta). An absent query adds nothing.
+    """
+    channels = tl.arange(0, c.width)
+    q_tile, d_tile = rows.load(q, own, channels, c.dim), rows.load(d_out, own, channels, c.dim)
+    weights = tl.exp2(tl.dot(k_tile, tl.trans(q_tile)) * (c.scale * LOG2_E) - rows.gather(lse, own)[None, :])
+    if seen is not None:
+        weights = tl.where(seen, weights, 0.0)
+    dv = tl.dot(weights.to(v_tile.dtype), d_tile, dv)
+    d_scores = (weights * (tl.dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
+    return tl.dot(tl.trans(d_scores), k_tile), tl.dot(d_scores, q_tile, dk), dv

@@ -1,0 +1,43 @@
+"""What the compilers make of paged attention's Triton kernels for each kind of card. No GPU is needed."""
+
+import functools
+
+import pytest
+
+import jaxkern
+from tests import offline_triton
+from tests.offline import array
+from tests.offline_triton import asked_of, cards
+
+pytestmark = [pytest.mark.offline, pytest.mark.triton]
+
+KERNELS = "paged_attention_forward", "paged_attention_combine"
+compile = functools.partial(offline_triton.compile, kernels=KERNELS, spill_bytes=0)
+
+
+def cache_and_indices(sequences, kv_heads, dim, page=16):
+    pool = array(2**19, page, kv_heads, dim)
+    return jaxkern.PagedKVCache(pool, pool), array(sequences, 512, dtype="int32"), array(sequences, dtype="int32")
+
+
+@cards
+def test_decode_copies_no_pool(card):
+    cache, *indices = cache_and_indices(16, 8, 128)
+    f = functools.partial(jaxkern.paged_attention, **asked_of(card))
+    compile(f, array(16, 1, 32, 128), cache, *indices, card=card).assert_not_copied(cache)
+
+
+@cards
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(64, {"window": 128, "soft_cap": 30.0}), (128, {}), (256, {"window": 128, "soft_cap": 30.0})],
+    ids=["narrow", "plain", "wide"],
+)
+def test_a_mixed_batch(card, dim, options):
+    """It takes the tallest tiles of both decode and prefill."""
+
+    def f(*args):
+        return jaxkern.paged_attention(*args[:4], cu_q_lens=args[4], sinks=args[5], **options, **asked_of(card))
+
+    rest = array(9, dtype="int32"), array(16, dtype="float32")
+    compile(f, array(4096, 16, dim), *cache_and_indices(8, 2, dim), *rest, card=card)
