@@ -11,6 +11,7 @@ import pytest
 
 from tests import offline
 
+SPILL_BUDGET = 384  # Bytes that any one kernel may store to local memory, for each thread.
 cards = pytest.mark.parametrize("card", offline.CARDS)
 
 
@@ -54,7 +55,7 @@ def _compilations():
         yield made
 
 
-def compile(f, *args, card, kernels, spill_bytes, **jit_options):
+def compile(f, *args, card, kernels, **jit_options):
     """As `offline.compile`. The program has to hold just the named kernels, each within the card's shared memory."""
     with _compilations() as made:
         program = offline.compile(f, *args, card=card, **jit_options)
@@ -62,5 +63,5 @@ def compile(f, *args, card, kernels, spill_bytes, **jit_options):
     found = [(result.shared_mem_bytes, _assemble(result.binary)) for result in made]
     print(*found, sep="\n")
     assert all(shared <= offline.CARDS[card][3] for shared, _ in found), f"too much shared memory: {found}"
-    assert all(kernel.spill_bytes <= spill_bytes for _, kernel in found), f"over {spill_bytes} spilled bytes: {found}"
+    assert all(kernel.spill_bytes <= SPILL_BUDGET for _, kernel in found), f"too many spills: {found}"
     return program

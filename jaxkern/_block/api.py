@@ -40,7 +40,7 @@ def gated_delta_net(
             zero. `state` starts the first document, later ones start from zero, and the last one's state is returned.
         residual: whether to add `x` to the output.
         axis_name: inside `shard_map`, the mesh axis over which `T` is split, as for `gated_delta_rule`.
-        implementation: `"mosaic"`, `"triton"` (for the delta rule alone) or `"xla"`; by default the fastest that applies.
+        implementation: `"mosaic"`, `"triton"` (for the delta rule alone) or `"xla"`; by default the fastest.
 
     Returns:
         The output `[B, T, hidden]` and the state after it. Both are differentiable.

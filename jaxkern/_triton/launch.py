@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax_triton
 from jax import lax
+from jax.interpreters import partial_eval
 
 from jaxkern._common import device, in_place
 from jaxkern._triton import support
@@ -24,8 +25,21 @@ _PTX_VERSIONS = dict.fromkeys((80, 86, 87, 89, 90, 100, 103, 120, 121), 88) | {1
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
 
+def _keep_equation(*args: Any) -> tuple[list[bool], Any]:
+    return [True] * len(args[-1].invars), args[-1]
+
+
+if support.release("jax-triton") == (0, 4, 1):  # Its own rule does the same, but JAX 0.12.1 passes one more argument.
+    partial_eval.dce_rules[jax_triton.triton_lib.triton_kernel_call_p] = _keep_equation
+
+
 def is_roomy() -> bool:
     return device.current().capability in _ROOMY
+
+
+def reads_shared_operands() -> bool:
+    """Whether the tensor cores take operands from shared memory, which leaves the registers for larger tiles."""
+    return device.current().capability in (90, 100, 103)
 
 
 def padded(size: int) -> int:
@@ -50,7 +64,7 @@ class Tile(NamedTuple):
     @staticmethod
     def for_gradients(dim: int) -> "Tile":
         """For a kernel that keeps some keys and their gradients, and streams their queries past."""
-        return Tile(32, 128 if dim <= 128 and is_roomy() else 64 if dim <= 128 else 32, 8, 2)
+        return Tile(32, 32 if dim > 128 else 128 if reads_shared_operands() else 64, 8, 2)
 
 
 @functools.cache

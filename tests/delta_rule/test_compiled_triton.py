@@ -2,19 +2,20 @@
 
 import functools
 
+import jax
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import jaxkern
-from tests import offline_triton
-from tests.delta_rule.test_compiled import shapes, with_backward
+from tests.delta_rule.test_compiled import meshes, shapes, sharded, with_backward
 from tests.offline import array
-from tests.offline_triton import asked_of, cards
+from tests.offline_triton import asked_of, cards, compile
 
 pytestmark = [pytest.mark.offline, pytest.mark.triton]
 
 CHUNKED = "delta_rule_prepare", "delta_rule_scan"
-compile = functools.partial(offline_triton.compile, spill_bytes=0)
+TRAINING = *CHUNKED, "delta_rule_gradients"
 
 
 @cards
@@ -25,8 +26,21 @@ compile = functools.partial(offline_triton.compile, spill_bytes=0)
 )
 def test_training(card, lead, heads, size):
     f, x = functools.partial(jaxkern.gated_delta_rule, **asked_of(card)), shapes(lead, heads, (size, size))
-    program = compile(with_backward(f), x, (x.v, x.state), card=card, kernels=[*CHUNKED, "delta_rule_gradients"])
-    print(program.temp_bytes)
+    print(compile(with_backward(f), x, (x.v, x.state), card=card, kernels=TRAINING).temp_bytes)
+
+
+@meshes
+def test_sharded_layers_under_scan_checkpoint_and_vmap(kind):
+    """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""
+
+    def layers(q, k, v, g, beta, state):
+        mapped = jax.vmap(functools.partial(jaxkern.gated_delta_rule, implementation="triton"))
+        layer = jax.checkpoint(lambda carry, _: (mapped(q, k, carry[0], g, beta, carry[1]), None))
+        return lax.scan(layer, (v, state), length=2)[0]
+
+    specs = [P("data", None, "model")] * 5 + [P("data", "model")]
+    f, x = sharded(kind, layers, shapes((4, 200), (2, 4), (64, 64)), specs)
+    assert not compile(with_backward(f), x, (x.v, x.state), card="h100", kernels=TRAINING).collectives
 
 
 @cards

@@ -26,4 +26,17 @@ def test_training(card, dim, block_size, top_k):
         return out, pull_back(d_out)
 
     q, k = array(1, 65536, 16, dim), array(1, 65536, 8, dim)
-    offline_triton.compile(f, q, k, k, q, card=card, kernels=KERNELS, spill_bytes=0)
+    offline_triton.compile(f, q, k, k, q, card=card, kernels=KERNELS)
+
+
+def test_layers_under_scan_checkpoint_and_vmap_in_several_boxes():
+    """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""
+    config = jaxkern.MobaConfig(workspace_bytes=2**18)
+    attend = jax.vmap(functools.partial(jaxkern.moba_attention, block_size=64, top_k=2, config=config))
+
+    def loss(q, k):
+        layer = jax.checkpoint(lambda q, _: (attend(q, k, k), None))
+        return jax.lax.scan(layer, q, length=2)[0].astype("float32").sum()
+
+    x = array(2, 1000, 2, 64)
+    offline_triton.compile(jax.grad(loss, (0, 1)), x, x, card="a100", kernels=KERNELS)

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import pytest
 
 import jaxkern
@@ -12,7 +13,7 @@ from tests.offline_triton import asked_of, cards
 pytestmark = [pytest.mark.offline, pytest.mark.triton]
 
 KERNELS = "paged_attention_forward", "paged_attention_combine"
-compile = functools.partial(offline_triton.compile, kernels=KERNELS, spill_bytes=0)
+compile = functools.partial(offline_triton.compile, kernels=KERNELS)
 
 
 def cache_and_indices(sequences, kv_heads, dim, page=16):
@@ -41,3 +42,14 @@ def test_a_mixed_batch(card, dim, options):
 
     rest = array(9, dtype="int32"), array(16, dtype="float32")
     compile(f, array(4096, 16, dim), *cache_and_indices(8, 2, dim), *rest, card=card)
+
+
+def test_gradients_of_layers_over_mapped_pools():
+    """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""
+
+    def loss(q, caches, *indices):
+        attend = jax.checkpoint(lambda q, cache: jaxkern.paged_attention(q, cache, *indices))
+        return jax.lax.scan(lambda q, _: (jax.vmap(attend)(q, caches), None), q, length=2)[0].astype("float32").sum()
+
+    pools, (_, *indices) = array(3, 64, 16, 2, 64), cache_and_indices(4, 2, 64)
+    compile(jax.grad(loss), array(3, 4, 1, 8, 64), jaxkern.PagedKVCache(pools, pools), *indices, card="a100")

@@ -16,7 +16,7 @@ from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
 from jaxkern._delta_rule.triton.gradients import delta_rule_gradients
 from jaxkern._delta_rule.triton.prepare import delta_rule_prepare
 from jaxkern._delta_rule.triton.scan import delta_rule_recurrent, delta_rule_scan
-from jaxkern._triton.launch import is_roomy, launch, padded
+from jaxkern._triton.launch import is_roomy, launch, padded, reads_shared_operands
 
 _SHORTEST_PIECE = 24  # In chunks. Shorter ones do not repay the launches that compose them.
 _FEWEST_PIECES = 4  # Finding the pieces' maps costs more than a scan.
@@ -90,7 +90,7 @@ def _scan(
     """`more` holds the outputs that are wanted, of which `last` has to be one, and perhaps `reverse`."""
     outputs = {name: more.get(name) for name in ("out", "last", "states", "errors")}
     key_tile, width = padded(x.k.shape[3]), more["last"].shape[3]
-    value_tile = _value_tile(x, config, 32, 64 if key_tile <= 128 else 32, len(spans))
+    value_tile = _value_tile(x, config, 32, 64 if key_tile <= 128 and reads_shared_operands() else 32, len(spans))
     tiles = -(-width // value_tile)
     return launch(
         delta_rule_scan,
