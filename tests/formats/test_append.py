@@ -17,7 +17,8 @@ on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 @pytest.mark.parametrize(
     ("k_format", "v_format", "dim", "dtype"),
     [
-        ("turbo3", "nvfp4", 64, "bfloat16"),
+        ("turbo2", "nvfp4", 64, "float16"),
+        on_gpu("turbo3", "nvfp4", 64, "bfloat16"),
         ("turbo8", "bf16", 128, "float32"),
         on_gpu("turbo4", "fp8", 128, "bfloat16"),
         on_gpu("turbo2", "turbo8", 256, "float16"),
@@ -31,6 +32,7 @@ def test_the_kernel_agrees_with_xla(kernels, k_format, v_format, dim, dtype):
     slots = rng.permutation(96)[:26].astype(np.int32).reshape(2, 13)
     slots[1, :4] = -1, 120, 2**31 - 1, -(2**31)
     x = rng.standard_normal((2, 2, 13, 3, dim)) * 10 ** rng.uniform(-3, 3, (2, 2, 13, 3, 1))
+    # The constant vector has exact zeros after its rotation.
     x[:, 0, 0], x[:, 0, 1, 0, 9], x[:, 0, 2, 1, 40], x[:, 0, 3] = 0, np.nan, -np.inf, 6e4
     k, v = x.astype(jnp.dtype(dtype))
 

@@ -136,7 +136,9 @@ class _Turbo(Format):
         by_top, by_rms = attempt(sizes * self.magnitudes[-1]), attempt(sizes * base.divide(GROUP**0.5, own_length))
         index, length = (jnp.where(by_top[0] >= by_rms[0], a, b) for a, b in zip(by_top[1:], by_rms[1:], strict=True))
         scale = base.to_m3(jnp.minimum(largest * own_length / length, self.LARGEST_SCALE), -14)[0]
-        return [index, base.bits(x) >> 31, jnp.where(largest < np.inf, scale, np.uint32(0xFF))]
+        # No level is zero, and the sign of a rotated zero depends on the order of its sum: so −0 counts as positive.
+        negative = jnp.where(x < 0, np.uint32(1), np.uint32(0))
+        return [index, negative, jnp.where(largest < np.inf, scale, np.uint32(0xFF))]
 
     def decode(self, *fields: jax.Array) -> jax.Array:
         scale = lax.bitcast_convert_type(fields[2].astype(jnp.uint16) << 7, jnp.float16)
