@@ -14,6 +14,7 @@ import jax
 import jax_triton
 from jax import lax
 from jax.interpreters import partial_eval
+from triton.language import constexpr
 
 from jaxkern._common import device, in_place
 from jaxkern._triton import support
@@ -99,8 +100,8 @@ def launch(
         if x is not None and math.prod(x.shape[:-1]) >= 2**31:
             raise ValueError(f"{name} has shape {x.shape}; the Triton kernels take fewer than 2³¹ rows")
     constants |= {f"has_{name}": x is not None for name, x in given.items()}
-    results = _call(kernel, programs, inputs, outputs, warps, stages, _constants(tuple(constants))(**constants))
-    return dict.fromkeys(outputs) | results
+    c = _constants(tuple(constants))(*map(constexpr, constants.values()))  # Triton 3.6 takes no bare int in a shape.
+    return dict.fromkeys(outputs) | _call(kernel, programs, inputs, outputs, warps, stages, c)
 
 
 def _call(

@@ -26,7 +26,7 @@ TRAINING = *CHUNKED, "delta_rule_gradients"
 )
 def test_training(card, lead, heads, size):
     f, x = functools.partial(jaxkern.gated_delta_rule, **asked_of(card)), shapes(lead, heads, (size, size))
-    print(compile(with_backward(f), x, (x.v, x.state), card=card, kernels=TRAINING).temp_bytes)
+    assert compile(with_backward(f), x, (x.v, x.state), card=card, kernels=TRAINING).temp_bytes < 2e9
 
 
 @meshes

@@ -1,4 +1,4 @@
-"""dq, dk, dg and dβ, once both scans have run. A program takes one item, 64 channels at a time.
+"""dq, dk, dg and dβ, once both scans have run. A program takes one item, a panel of channels at a time.
 
 With S the state that the chunk starts from, and dS the gradient of the one that it ends with:
 
@@ -44,9 +44,9 @@ def delta_rule_gradients(
 
     since_start, until_end = tl.exp2(gamma)[:, None], tl.exp2(gamma_last - gamma)[:, None]
     written, carried = tl.zeros((CHUNK,), tl.float32), tl.zeros((64,), tl.float32)
-    for first_key in range(0, c.key_size, 64):
-        keys = first_key + panel
-        by_query = tl.zeros((CHUNK, 64), tl.float32)
+    for first_key in range(0, c.key_size, c.key_panel):
+        keys = first_key + tl.arange(0, c.key_panel)
+        by_query = tl.zeros((CHUNK, c.key_panel), tl.float32)
         by_read, by_write = tl.zeros_like(by_query), tl.zeros_like(by_query)
         for first in range(0, c.value_size, 64):
             values = first + panel

@@ -202,6 +202,7 @@ def backward(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConf
         warps=8,
         stages=2 if is_roomy() else 1,
         chunks=kept["gammas"].shape[2],
+        key_panel=64 if reads_shared_operands() else 32,
         **x.sizes(scale),
     )
     dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))
