@@ -1,6 +1,8 @@
 """Times the named cases on this machine's GPU, beside each peer that is installed, and writes JSON."""
 
 import argparse
+import contextlib
+import dataclasses
 import datetime
 import fnmatch
 import importlib
@@ -8,12 +10,21 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 
 import jaxkern
 from benchmarks import SUITES, runner
+from benchmarks.case import Case
 from jaxkern._common import device
+
+_WITH_TRITON = "delta_rule/", "paged/", "moba/", "attention/"
+
+
+def _in_triton(case: Case) -> Case:
+    table = dataclasses.replace(case.table, title=f"{case.table.title}, in Triton")
+    return dataclasses.replace(case, name=f"triton/{case.name}", table=table)
 
 
 def _summary(row: runner.Row) -> str:
@@ -43,10 +54,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, default=Path("benchmarks.json"), help="rewritten after each case")
     parser.add_argument("--jobs", type=int, default=1, help="compile this many at once; inflates first-call times")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--triton", action="store_true", help="choose kernels as on a GPU that is not a Hopper")
     parser.add_argument("--lock", type=Path, help="on a shared GPU, a file to flock while timing")
     options = parser.parse_args(argv)
 
     cases = [case for suite in SUITES for case in importlib.import_module(suite).cases()]
+    if options.triton:
+        cases = [_in_triton(case) for case in cases if case.name.startswith(_WITH_TRITON)]
     matches = {p: fnmatch.filter([case.name for case in cases], f"*{p}*") for p in options.patterns}
     if unmatched := [pattern for pattern, names in matches.items() if not names]:
         parser.error(f"no case matches {unmatched[0]!r}; --list prints them")
@@ -66,15 +80,18 @@ def main(argv: list[str] | None = None) -> int:
         "date": datetime.date.today().isoformat(),
         "jax": jax.__version__,
         "jaxkern": jaxkern.__version__,
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "jobs": options.jobs,
         "rows": rows,
     }
     print(f"{len(cases)} cases on {target.kind}, JAX {jax.__version__}", flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    for row in runner.run(cases, jobs=options.jobs, peers=not options.no_peers, lock=options.lock):
-        rows.append(row)
-        print(f"[{len(rows)}/{len(cases)}] {_summary(row)}", flush=True)
-        options.out.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    seen = dataclasses.replace(target, is_hopper=False)
+    with mock.patch.object(device, "current", lambda: seen) if options.triton else contextlib.nullcontext():
+        for row in runner.run(cases, jobs=options.jobs, peers=not options.no_peers, lock=options.lock):
+            rows.append(row)
+            print(f"[{len(rows)}/{len(cases)}] {_summary(row)}", flush=True)
+            options.out.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return int(any("failure" in row["entries"]["jaxkern"] for row in rows))
 
 

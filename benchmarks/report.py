@@ -13,6 +13,7 @@ from benchmarks import SUITES, crossover
 
 ROOT = Path(__file__).parents[1]
 OURS = "jaxkern"
+PEERS = "FLA", "FlashQLA", "FlashInfer", "FlashMoBA"
 Row = dict[str, Any]
 
 INTRODUCTION = """\
@@ -30,10 +31,6 @@ cache was flushed. Gaps between kernels and the copy engine's work are not count
 | Error | The largest `‖got − want‖ / ‖want‖` of any result against float32, checked before timing |
 | First call | Tracing, compiling and one run |
 | Temporaries | Peak memory beyond arguments and results, from XLA's buffer assignment |
-
-The results here were taken with `XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"`, which \
-shortens compiling and can slow XLA's own products, and while other programs compiled on the host. FLA, FlashQLA, \
-FlashInfer and FlashMoBA have not been timed beside them.
 """
 
 
@@ -93,6 +90,18 @@ def _conditions(rows: list[Row]) -> str:
     return " ".join(dict.fromkeys([*runs, *peers]))
 
 
+def _caveats(rows: list[Row]) -> str:
+    flags = sorted({row["run"].get("xla_flags") or "" for row in rows} - {""})
+    sentences = [
+        f'Results were taken with `XLA_FLAGS="{flag}"`, which applies to XLA\'s own products too.' for flag in flags
+    ]
+    if any(row["run"]["jobs"] > 1 for row in rows):
+        sentences.append("A first call marked ≤ shared the host with other compilations.")
+    if untimed := [peer for peer in PEERS if peer not in _libraries(rows)]:
+        sentences.append(f"Not timed beside these: {', '.join(untimed)}.")
+    return " ".join(sentences)
+
+
 def _chart(rows: list[Row], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -118,7 +127,7 @@ def _chart(rows: list[Row], path: Path) -> None:
 
 
 def write(rows: list[Row], folder: Path) -> None:
-    parts = [INTRODUCTION.rstrip()]
+    parts = [INTRODUCTION.rstrip(), _caveats(rows)]
     for title in dict.fromkeys(row["table"]["title"] for row in rows):
         own = [row for row in rows if row["table"]["title"] == title]
         parts += [f"## {title}", own[0]["table"]["notes"]]

@@ -100,7 +100,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"steps": 1500, "rows": 32, "tokens": 256, "hidden": 128, "rate": 3e-3}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="%(default)s by default")
-    parser.add_argument("--implementation", nargs="+", choices=["mosaic", "xla"], default=[None], help="one run each")
+    parser.add_argument("--implementation", nargs="+", choices=["mosaic", "triton", "xla"], default=[None])
     parser.add_argument("--plot", default="loss.png")
     parser.add_argument("--distributed", nargs=3, metavar=("HOST:PORT", "PROCESSES", "INDEX"))
     args = parser.parse_args(argv)

@@ -34,7 +34,8 @@ def _run(demo: Demo) -> bool:
         call = jax.jit(demo.call).lower(*args).compile()
     got = jax.block_until_ready(call(*args))
     first = time.perf_counter() - start
-    for implementation, reason in dict.fromkeys((c.implementation, c.reason) for c in choices):
+    # A demo names no implementation, so a named one is an operation's own call of another.
+    for implementation, reason in dict.fromkeys((c.implementation, c.reason) for c in choices if not c.named):
         print(f"  implementation  {implementation} ({reason})")
 
     times = []

@@ -18,7 +18,7 @@ if not (jax.config.jax_platforms or os.path.exists("/dev/nvidiactl") or shutil.w
     jax.config.update("jax_platforms", "cpu")  # Or the offline compiler's plugin looks for a GPU, and gives up.
     jax.config.update("jax_disable_most_optimizations", True)  # The CPU suite spends its time compiling.
 
-WITH_TRITON = ("delta_rule", "paged", "moba")  # The folders whose operations have Triton kernels.
+WITH_TRITON = ("delta_rule", "block", "paged", "moba")  # The folders whose operations have Triton kernels.
 
 
 def pytest_addoption(parser):

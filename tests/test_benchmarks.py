@@ -69,6 +69,19 @@ def test_the_page_is_made_from_the_json(results, tmp_path):
     assert "Made-up GPU, copying at 1,000 GB/s" in page
 
 
+def test_triton_cases_have_names_and_tables_of_their_own(monkeypatch, tmp_path):
+    def run(cases, **_):
+        assert not device.current().is_hopper
+        assert [(case.name, case.table.title) for case in cases] == [
+            ("triton/delta_rule/decode_64", "Gated delta rule: decode, in Triton")
+        ]
+        return []
+
+    monkeypatch.setattr(device, "current", lambda: device.Device("gpu", "H100", is_hopper=True, capability=90))
+    monkeypatch.setattr(runner, "run", run)
+    assert main(["--triton", "decode_64", "--out", str(tmp_path / "results.json")]) == 0
+
+
 def test_the_chart(results, tmp_path):
     pytest.importorskip("matplotlib")
     rows = [row | {"table": row["table"] | {"chart": True}} for row in report.load([results])]

@@ -5,14 +5,16 @@ import pytest
 
 from jaxkern import __main__ as command
 from jaxkern._common.demo import Demo
-from tests.helpers import on_hopper
+from jaxkern._triton import support
+from tests.helpers import on_hopper, on_triton_gpu
 
 
 @pytest.mark.parametrize("operation", command.OPERATIONS)
 def test_each_operation_runs_within_its_limit(operation, capsys):
     assert command.main([operation]) == 0
     printed = capsys.readouterr().out
-    assert f"implementation  {'mosaic' if on_hopper() else 'xla'} (" in printed
+    triton = on_triton_gpu() and not support.missing() and operation not in ("weights", "rope")
+    assert f"implementation  {'mosaic' if on_hopper() else 'triton' if triton else 'xla'} (" in printed
     assert "(within " in printed
 
 

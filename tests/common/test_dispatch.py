@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 import warnings
@@ -8,13 +9,14 @@ import pytest
 
 import jaxkern
 from jaxkern._common import device, dispatch
+from jaxkern._triton import support
 from tests import offline
 from tests.common import toy
 from tests.helpers import assert_close
 
 CPU = device.Device("cpu", "cpu")
 A100 = device.Device("gpu", "NVIDIA A100", sms=108)
-H100 = device.Device("gpu", "NVIDIA H100 PCIe", is_hopper=True, sms=114)
+H100 = device.Device("gpu", "NVIDIA H100 PCIe", is_hopper=True, sms=114, capability=90)
 X, W = np.ones((2, 2, toy.D), "f4"), np.ones((2, toy.D), "f4")
 
 
@@ -51,6 +53,44 @@ def test_other_implementations_raise(name, message):
         dispatch.choose("toy", name)
 
 
+RTX = device.Device("gpu", "NVIDIA GeForce RTX 4090", sms=128, capability=89)
+T4 = device.Device("gpu", "Tesla T4", sms=40, capability=75)
+
+
+@pytest.mark.parametrize(("target", "chosen"), [(RTX, "triton"), (H100, "mosaic"), (CPU, "xla")])
+def test_triton_is_the_default_on_other_gpus(on, monkeypatch, target, chosen):
+    on(target)
+    monkeypatch.setattr(support, "missing", lambda: None)
+    assert dispatch.choose("toy", None, triton=[None]).implementation == chosen
+
+
+def test_triton_can_be_named_on_a_hopper_but_not_on_an_old_gpu(on, monkeypatch):
+    monkeypatch.setattr(support, "missing", lambda: None)
+    on(H100)
+    assert dispatch.choose("toy", "triton", "an obstacle to Mosaic", triton=[]).implementation == "triton"
+    on(T4)
+    with pytest.raises(ValueError, match=r"capability 8\.0 or more, and the device is Tesla T4"):
+        dispatch.choose("toy", "triton", triton=[])
+
+
+@pytest.mark.parametrize(
+    "versions",
+    [{}, {"jax-triton": "0.3.1", "triton": "3.9.0", "jax": "0.12.1"}, {"jax-triton": "0.4.0", "triton": "3.7.0"}],
+    ids=["absent", "mismatched", "old"],
+)
+def test_without_a_usable_jax_triton_the_warning_says_what_to_install(on, monkeypatch, versions):
+    def version(package):
+        if not versions:
+            raise importlib.metadata.PackageNotFoundError(package)
+        return versions.get(package, "0.11.2")
+
+    on(RTX)
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setattr(support, "missing", support.missing.__wrapped__)
+    with pytest.warns(jaxkern.FallbackWarning, match="install jaxkern's `triton` extra"):
+        assert dispatch.choose("toy", None, triton=[]).implementation == "xla"
+
+
 def test_arrays_on_the_cpu_of_a_gpu_machine_take_the_xla_form(on):
     on(H100)
     x, w = jax.device_put((X, W), jax.devices("cpu")[0])
@@ -66,6 +106,7 @@ def test_dispatch_reads_the_default_device(monkeypatch):
         assert offline.compile(toy.dispatched, X, W, card="a100").launches == 0
 
 
-def test_import_starts_no_backend():
+def test_import_starts_no_backend_and_needs_no_triton():
     code = "import jaxkern, jax._src.xla_bridge as bridge; assert not bridge.backends_are_initialized()"
+    code += "; import sys; assert 'triton' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -66,7 +66,7 @@ def delta_rule_gradients(
         by_key = tl.dot(narrow_b, k_tile, by_write * beta[:, None] - by_read)
         rows.store(dk, value_rows, keys, c.key_size, tl.dot(tl.trans(narrow_a), q_tile, by_key))
 
-    by_beta += written
-    by_last = tl.sum(written * beta, 0) + tl.exp2(gamma_last) * tl.sum(carried, 0)
-    tl.store(dg + value_rows, tl.cumsum(by_gamma - beta * by_beta, 0, reverse=True) + by_last, mask=tokens >= 0)
-    tl.store(dbeta + value_rows, by_beta, mask=tokens >= 0)
+    # A token's write decays with each later one. (For a B200, Triton 3.6 cannot compile a plain sum of `written`.)
+    by_writes = tl.cumsum(written * beta, 0) - written * beta + tl.exp2(gamma_last) * tl.sum(carried, 0)
+    tl.store(dg + value_rows, tl.cumsum(by_gamma - beta * by_beta, 0, reverse=True) + by_writes, mask=tokens >= 0)
+    tl.store(dbeta + value_rows, by_beta + written, mask=tokens >= 0)
