@@ -19,7 +19,7 @@ QWEN = (1024, 16, 32, 128, 128)
 
 def setting(implementation):
     """Sizes and a dtype that suit it."""
-    return (FOR_KERNELS, jnp.bfloat16) if implementation == "mosaic" else (SMALL, jnp.float32)
+    return (SMALL, jnp.float32) if implementation == "xla" else (FOR_KERNELS, jnp.bfloat16)
 
 
 def normal(seed, shape, dtype=jnp.float32):
