@@ -44,7 +44,8 @@ def _run(demo: Demo) -> bool:
         jax.block_until_ready(call(*args))
         times.append(time.perf_counter() - start)
     with jax.default_matmul_precision("highest"):
-        want = jax.jit(demo.exact)(*args)
+        hurry = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}  # It runs once.
+        want = jax.jit(demo.exact, compiler_options=hurry)(*args)
     error = np.max(jax.tree.leaves(jax.tree.map(error_ratio, got, want)))
     passed = bool(error <= demo.limit)
     print(f"  error           {error:.1e} against float32 ({'within' if passed else 'OVER'} {demo.limit:.0e})")

@@ -1,6 +1,5 @@
 """The block in `python -m jaxkern`: a prefill, and a decode step that continues it in a pool."""
 
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -40,12 +39,15 @@ def _definition(params: GatedDeltaNetParams, x: Array) -> tuple[Array, Array]:
 
 def demos(on_gpu: bool) -> Iterator[Demo]:
     tokens, hidden, key_heads, heads, size = (512, 1024, 8, 16, 128) if on_gpu else (64, 128, 2, 4, 32)
-    init = functools.partial(GatedDeltaNetParams.init, dtype=jnp.bfloat16)
-    params = jax.jit(init, static_argnums=range(1, 6))(jax.random.key(0), hidden, key_heads, heads, size, size)
+    rng, sizes = np.random.default_rng(0), (hidden, key_heads, heads, size, size)
+    # NumPy draws the weights: JAX's generator would take longer to compile than the block.
+    types = jax.eval_shape(lambda: GatedDeltaNetParams.init(jax.random.key(0), *sizes, dtype=jnp.bfloat16))
+    spread = lambda x: x.shape[1] ** -0.5 if x.ndim == 2 else 0.5
+    params = jax.tree.map(lambda x: rng.normal(0, spread(x), x.shape).astype(x.dtype), types)
     yield Demo(
         f"gated_delta_net, then a step of ragged_gated_delta_net: 2 × {tokens} tokens, hidden size {hidden}, bfloat16",
         _prefill_and_step,
         _definition,
-        (params, np.random.default_rng(0).standard_normal((2, tokens + 1, hidden)).astype(jnp.bfloat16)),
+        (params, rng.standard_normal((2, tokens + 1, hidden)).astype(jnp.bfloat16)),
         limit(jnp.bfloat16),
     )
