@@ -33,6 +33,25 @@ cache was flushed. Gaps between kernels and the copy engine's work are not count
 | Temporaries | Peak memory beyond arguments and results, from XLA's buffer assignment |
 """
 
+BOUNDS = """\
+## What limits the kernels
+
+These follow from each kernel's bytes, FLOPs and time, not from hardware counters.
+
+| Operation | Bound by |
+|---|---|
+| Delta rule, forward | The scan moves its inputs and output at near the copy rate. `prepare` reads k in a pass of its \
+own, and under slow decay a split sequence is scanned twice |
+| Delta rule, backward | Memory traffic: each chunk's state and its gradient are written once and read once |
+| Delta-rule and paged decode | Memory traffic |
+| Paged prefill, dense attention | The tensor cores, and the softmax between their products |
+| Decode from a quantised cache | Memory traffic at 8 bits. At 4 bits and fewer, the instructions that unpack codes |
+| MoBA | The traffic of one partial result for each pick, and the top-k's comparisons, which grow with the \
+square of the length |
+| Quantised matmul, decoding | Memory traffic, and a fixed cost of starting that weighs most on the smallest formats |
+| Quantised matmul, prefill | XLA's product, after a pass that unpacks the weight |
+"""
+
 
 def load(paths: Sequence[Path]) -> list[Row]:
     """The rows of all files. A later file's row replaces an earlier one of the same name."""
@@ -140,6 +159,7 @@ def write(rows: list[Row], folder: Path) -> None:
             crossover.draw(rows, folder)
             parts.append(f"![Time against sequence length]({crossover.CHART})")
         parts += [_table(own), _conditions(own)]
+    parts.append(BOUNDS.rstrip())
     (folder / "performance.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
 
