@@ -8,7 +8,7 @@ import pytest
 
 import jaxkern
 from reference import moba as reference
-from tests.helpers import assert_close, assert_same_bits, limit, on_triton_gpu, only_kernels, upcast
+from tests.helpers import TRITON, assert_close, assert_same_bits, limit, on_triton_gpu, only_kernels, upcast
 from tests.moba.cases import check_moba, check_routing, compare, documents, problem, random_blocks, results, select
 
 
@@ -56,6 +56,13 @@ def test_documents_of_781_and_1267_tokens(implementation, block_size):
     alone = (x[:, -1267:] for x in p[:3])
     want = jaxkern.moba_attention(*alone, block_size=block_size, top_k=3, implementation=implementation)
     assert_close(out[:, -1267:], want, limit(dtype))
+
+
+@pytest.mark.parametrize("implementation", [TRITON], indirect=True)
+@pytest.mark.parametrize("dim", [20, 136])
+def test_odd_head_sizes(implementation, dim):
+    p = problem(330, queries=50, heads=(3, 1), dim=dim)
+    check_moba(p, check_routing(p, implementation, block_size=64, top_k=2), implementation, block_size=64)
 
 
 @pytest.mark.sweep

@@ -12,7 +12,7 @@ import pytest
 
 import jaxkern
 from jaxkern._paged import xla
-from tests.helpers import assert_close, limit
+from tests.helpers import TRITON, assert_close, limit
 from tests.paged.cases import attend, check, check_gradients, exact, problem, want
 
 Config = jaxkern.PagedAttentionConfig
@@ -33,6 +33,11 @@ WIDEST = {"xla": 512, "mosaic": 512, "triton": 256}
 
 def test_the_widest_head(implementation):
     check(problem(65, [130], heads=(1, 1), dim=WIDEST[implementation], page=64), implementation)
+
+
+@pytest.mark.parametrize("implementation", ["xla", TRITON], indirect=True)
+def test_an_odd_head_size_with_a_cap_too_large_to_matter(implementation):
+    check(problem([1, 70], [600, 90], dim=40, page=5, soft_cap=1e9), implementation)
 
 
 def test_gradients_with_a_window_and_a_cap(implementation):
