@@ -89,11 +89,11 @@ def thread_ids():
 
 
 def columns(x):
-    return list(x.T)
+    return [x] if x.ndim == 1 else list(x.T)
 
 
 def stack(xs):
-    return jnp.stack(xs, 1)
+    return xs[0] if len(xs) == 1 else jnp.stack(xs, 1)
 
 
 def load(ref, index, nbytes, where=None, *, once=False):

@@ -93,11 +93,6 @@ def take_runs(x: jax.Array, first: jax.Array, length: int) -> jax.Array:
     return x if length == x.shape[1] else jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, length))(x, first)
 
 
-def keep_tokens(x: jax.Array, keep: jax.Array) -> jax.Array:
-    """`x [B, T, ...]` with zeros for the tokens that are not kept, whatever they hold."""
-    return jnp.where(jnp.expand_dims(keep, range(2, x.ndim)), x, 0)
-
-
 def pad_tokens(x: jax.Array, multiple: int) -> jax.Array:
     """`x [B, T, ...]` with zeros up to a multiple of tokens."""
     return jnp.pad(x, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)])

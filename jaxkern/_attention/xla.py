@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._attention.spans import Spans, keep_tokens, pad_tokens, take_runs
+from jaxkern._attention.spans import Spans, pad_tokens, take_runs
+from jaxkern._common.masking import only
 
 CHUNK = 256
 
@@ -51,12 +52,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float)
     def chunk(first_query: Any, q: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
         first, reach = spans.first_in_reach(first_query, q.shape[1]), spans.reach(q.shape[1])
         real = take_runs(spans.end, first, reach) > 0
-        keys, values = (keep_tokens(take_runs(x, first, reach), real) for x in (k, v))
+        keys, values = (only(real, take_runs(x, first, reach)) for x in (k, v))
         key = first[:, None, None] + jnp.arange(reach)
         seen = (key >= low[..., None]) & (key < high[..., None])
-        logits = product("bthgd,bshd->bhgts", by_kv_head(keep_tokens(q, low < high), k), keys) * scale
+        logits = product("bthgd,bshd->bhgts", by_kv_head(only(low < high, q), k), keys) * scale
         weights, lse = softmax(logits, seen[:, None, None])
         out = product("bhgts,bshd->bthgd", weights, values).astype(q.dtype)
-        return keep_tokens(out.reshape(q.shape), low < high), jnp.moveaxis(lse, 3, 1).reshape(q.shape[:-1])
+        return only(low < high, out.reshape(q.shape)), jnp.moveaxis(lse, 3, 1).reshape(q.shape[:-1])
 
     return in_chunks(chunk, CHUNK, q, *spans.keys_seen())

@@ -5,17 +5,17 @@ Where a device's channels do not suit the kernels, the XLA form stands in for th
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import jax
 from jax import Array
 
-from jaxkern._block import xla
+from jaxkern._block import mosaic, xla
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.dispatch import Choice
 from jaxkern._common.layout import Layout
+from jaxkern._common.masking import only
 
 # For `jax.checkpoint_policies.save_only_these_names`: the results of the convolution's kernels.
 GATED_DELTA_NET_RESIDUALS = "jaxkern_gated_delta_net_residuals"
@@ -33,12 +33,6 @@ _STEP_POOL = Layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POO
 _NORM = Layout({"x": "B . .", "input_norm": ".", "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."))
 
 
-def _kernels() -> ModuleType:
-    from jaxkern._block import mosaic  # Pallas is slow to import.
-
-    return mosaic
-
-
 def _either(
     choice: Choice, kernel: Callable[..., tuple], form: Callable[..., tuple], layout: Layout, *args: Any
 ) -> tuple:
@@ -52,11 +46,11 @@ def _either(
         return jax.vjp(lambda *xs: form(*xs, *args[varied:given]), *args[:varied])[1](args[given:])
 
     if layout.differentiable:
-        mosaic = functools.partial(transforms.kernel_with_vjp, forward, backward, name=GATED_DELTA_NET_RESIDUALS)
+        kernels = functools.partial(transforms.kernel_with_vjp, forward, backward, name=GATED_DELTA_NET_RESIDUALS)
     else:
-        mosaic = functools.partial(transforms.kernel, kernel, name=choice.operation)
+        kernels = functools.partial(transforms.kernel, kernel, name=choice.operation)
     return dispatch.run(
-        choice, functools.partial(mosaic, layout), functools.partial(transforms.portable, form, layout), *args
+        choice, functools.partial(kernels, layout), functools.partial(transforms.portable, form, layout), *args
     )
 
 
@@ -66,19 +60,21 @@ def _convolve_xla(xs: Parts, taps: Parts, starts: Array | None) -> tuple[Parts]:
 
 def _convolve(choice: Choice, xs: Parts, taps: Parts, starts: Array | None) -> Parts:
     def forward(xs: Parts, taps: Parts, starts: Array | None, keep: bool) -> tuple[Parts]:
-        if not _kernels().fits(taps):
+        if not mosaic.fits(taps):
             return _convolve_xla(xs, taps, starts)
-        return (tuple(_kernels().convolve(x, w, starts) for x, w in zip(xs, taps, strict=True)),)
+        return (tuple(mosaic.convolve(x, w, starts) for x, w in zip(xs, taps, strict=True)),)
 
     def backward(xs: Parts, taps: Parts, starts: Array | None, douts: Parts) -> tuple:
-        if not _kernels().fits(taps):
+        if not mosaic.fits(taps):
             return jax.vjp(lambda xs, taps: _convolve_xla(xs, taps, starts)[0], xs, taps)[1](douts)
-        parts = (_kernels().convolve_gradients(x, w, starts, dout) for x, w, dout in zip(xs, taps, douts, strict=True))
+        parts = (mosaic.convolve_gradients(x, w, starts, dout) for x, w, dout in zip(xs, taps, douts, strict=True))
         return tuple(zip(*parts, strict=True))
 
-    mosaic = functools.partial(transforms.kernel_with_vjp, forward, backward, _CONVOLVE, name=GATED_DELTA_NET_RESIDUALS)
+    kernels = functools.partial(
+        transforms.kernel_with_vjp, forward, backward, _CONVOLVE, name=GATED_DELTA_NET_RESIDUALS
+    )
     portable = functools.partial(transforms.portable, _convolve_xla, _CONVOLVE)
-    return dispatch.run(choice, mosaic, portable, xs, taps, starts)[0]
+    return dispatch.run(choice, kernels, portable, xs, taps, starts)[0]
 
 
 def mix_rows(
@@ -98,9 +94,9 @@ def mix_rows(
         return outs, xla.gates(logits, decay, max_beta), history
 
     def kernel(xs: Parts, logits: Parts, taps: Parts, decay: Parts, history: Parts) -> tuple:
-        if not _kernels().fits(taps):
+        if not mosaic.fits(taps):
             return form(xs, logits, taps, decay, history)
-        *results, pools = _kernels().step(xs, logits, taps, decay, [x[:, None] for x in history], max_beta=max_beta)
+        *results, pools = mosaic.step(xs, logits, taps, decay, tuple(x[:, None] for x in history), max_beta=max_beta)
         return *results, tuple(pool[:, 0] for pool in pools)
 
     if xs[0].shape[-3] <= STEP_TOKENS and history is not None and segment_ids is None:
@@ -140,7 +136,7 @@ def mix_pool(
         return outs, xla.gates(logits, decay, max_beta), pools
 
     def kernel(xs: Parts, logits: Parts, taps: Parts, *rest: Any) -> tuple:
-        run = functools.partial(_kernels().step, max_beta=max_beta) if _kernels().fits(taps) else form
+        run = functools.partial(mosaic.step, max_beta=max_beta) if mosaic.fits(taps) else form
         return run(xs, logits, taps, *rest)
 
     return _either(choice, kernel, form, _STEP_POOL, xs, logits, taps, decay, pools, indices)
@@ -152,12 +148,12 @@ def norm_live(
     """`x [N, hidden]` with zeros for the tokens of no sequence, and its norm. The pool has `count` slots."""
 
     def form(x: Array, weight: Array | None, offsets: Array, slots: Array) -> tuple[Array, Array]:
-        x = xla.only(jax.vmap(functools.partial(xla.live_and_starts, x.shape[1], count))(offsets, slots)[0], x)
+        x = only(jax.vmap(functools.partial(xla.live_and_starts, x.shape[1], count))(offsets, slots)[0], x)
         return x, x if weight is None else xla.rms_norm(x, weight, eps).astype(x.dtype)
 
     def kernel(x: Array, *rest: Any) -> tuple:
-        if longest > STEP_TOKENS or x.shape[-1] % _kernels().THREADS or x.shape[-1] > _kernels().MAX_HIDDEN:
+        if longest > STEP_TOKENS or x.shape[-1] % mosaic.THREADS or x.shape[-1] > mosaic.MAX_HIDDEN:
             return form(x, *rest)
-        return _kernels().norm_live(x, *rest, count=count, longest=longest, eps=eps)
+        return mosaic.norm_live(x, *rest, count=count, longest=longest, eps=eps)
 
     return _either(choice, kernel, form, _NORM, x, weight, offsets, slots)

@@ -15,6 +15,7 @@ from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.layout import Layout, shard_count
+from jaxkern._common.masking import only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._weights.api import fused_projections, quantized_matmul
@@ -115,7 +116,7 @@ def dense(
     options: Options, axis_name: Any, params: Params, x: Array, state: State | None, segment_ids: Array | None
 ) -> tuple[Array, State]:
     if segment_ids is not None:
-        x = xla.only(segment_ids >= 0, x)
+        x = only(segment_ids >= 0, x)
     normed = x if params.input_norm is None else xla.rms_norm(x, params.input_norm, params.eps).astype(x.dtype)
     z, inputs = _project(options, params, normed)
     history, last = None if state is None else convolutions(state), None

@@ -158,7 +158,4 @@ class GatedDeltaNetState:
 
 
 def _float(dtype: DTypeLike) -> jnp.dtype:
-    canonical = jax.dtypes.canonicalize_dtype(dtype)
-    if canonical.name not in checks.FLOATS:
-        raise TypeError(f"dtype is {canonical}; it should be {' or '.join(checks.FLOATS)}")
-    return canonical
+    return checks.float_dtype("dtype", jax.dtypes.canonicalize_dtype(dtype))

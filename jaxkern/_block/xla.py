@@ -11,16 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkern._common.masking import only
+
 type Parts = tuple[Array, ...]  # One array for each of Q, K and V.
 
 
 def wide(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def only(live: Array, x: Array) -> Array:
-    """`x` where `live`, which covers its leading axes, and zero elsewhere."""
-    return jnp.where(jnp.expand_dims(live, range(live.ndim, x.ndim)), x, 0)
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:

@@ -124,6 +124,12 @@ def number(name: str, value: Any, *, positive: bool = False) -> float:
     return float(value)
 
 
+def float_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    if dtype.name not in FLOATS:
+        raise TypeError(f"{name} is {dtype}; it should be {' or '.join(FLOATS)}")
+    return dtype
+
+
 def instance[T](name: str, value: Any, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(f"{name} is {_describe(value)}; it should be a {kind.__name__}")

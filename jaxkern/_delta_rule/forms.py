@@ -45,7 +45,7 @@ class Options:
 
 
 def _kernels(options: Options) -> ModuleType:
-    """Imported late: Pallas takes time that a CPU user need not spend, and Triton may be missing."""
+    """Imported late, since Triton may be missing."""
     return importlib.import_module(f"jaxkern._delta_rule.{options.choice.implementation}")
 
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkern._common.masking import only
 from jaxkern._common.transforms import vary_like
 
 CHUNK = 64
@@ -89,10 +90,6 @@ def _advance(dtype: jnp.dtype, state: Array, chunk: _Chunk) -> tuple[Array, Arra
     return grouped.reshape(state.shape), out.astype(dtype)
 
 
-def _only(live: Array, x: Array) -> Array:
-    return jnp.where(jnp.expand_dims(live, range(live.ndim, x.ndim)), x, 0)
-
-
 def dense(
     q: Array,
     k: Array,
@@ -112,7 +109,7 @@ def dense(
     if segment_ids is not None:
         live = segment_ids >= 0
         later_start = live & (segment_ids != jnp.roll(segment_ids, 1, axis=1)) & (live.cumsum(1) > 1)
-        q, k, v, g, beta = (_only(live, x) for x in (q, k, v, g, beta))
+        q, k, v, g, beta = (only(live, x) for x in (q, k, v, g, beta))
         g = jnp.where(later_start[..., None], WIPE, g)
 
     size = min(CHUNK, tokens)
@@ -130,7 +127,7 @@ def dense(
     body = jax.checkpoint(span, prevent_cse=False) if spans > 1 else span
     state, out = lax.scan(body, state, [split(x) for x in (q, k, v, g, beta)])
     out = jnp.moveaxis(out, 2, 0).reshape(batch, -1, heads, value_size)[:, :tokens]
-    return (out if segment_ids is None else _only(live, out)), state
+    return (out if segment_ids is None else only(live, out)), state
 
 
 def _without_overlap(starts: Array, lengths: Array, tokens: int) -> Array:
@@ -164,7 +161,7 @@ def ragged(
     # Scatters drop an index past the end, but would wrap a negative one.
     target = lambda slot, wanted: jnp.where(wanted & inside(slot), slot, slots)
     lengths = _without_overlap(starts, jnp.where(inside(write_slots), lengths.clip(0, longest), 0), tokens)
-    first_states = _only(inside(read_slots) & (lengths > 0), pool[read_slots.clip(0, slots - 1)])
+    first_states = only(inside(read_slots) & (lengths > 0), pool[read_slots.clip(0, slots - 1)])
 
     def gather(owner: Array, offset: Array, size: int) -> tuple[Array, _Chunk]:
         within = offset[:, None] + jnp.arange(size, dtype=jnp.int32)

@@ -20,7 +20,7 @@ def load_words(ref: Any, index: lanes.Index, count: int, where: jax.Array | None
     parts = [
         lanes.load(ref, (major, minor, constant + i), each * ref.dtype.itemsize, where) for i in range(0, count, each)
     ]
-    return [word for part in parts for word in (lanes.columns(part) if part.ndim == 2 else [part])]
+    return [word for part in parts for word in lanes.columns(part)]
 
 
 def widen(words: Sequence[jax.Array], stored: DTypeLike) -> list[jax.Array]:
@@ -49,4 +49,4 @@ def store(ref: Any, index: lanes.Index, values: Sequence[jax.Array], where: jax.
         words = [lax.bitcast_convert_type(value, jnp.uint32) for value in values]
     else:
         words = [lanes.pack(a, b, ref.dtype) for a, b in zip(values[::2], values[1::2] or values, strict=True)]
-    lanes.store(ref, index, lanes.stack(words) if len(words) > 1 else words[0], len(values) * ref.dtype.itemsize, where)
+    lanes.store(ref, index, lanes.stack(words), len(values) * ref.dtype.itemsize, where)

@@ -55,13 +55,13 @@ def warp_and_lane() -> tuple[jax.Array, jax.Array]:
 
 
 def columns(x: jax.Array) -> list[jax.Array]:
-    """Splits `[128, n]` into n values of `[128]`."""
-    return _inline(lambda regs: [[r] for r in regs], [x], [(x.dtype, 1)] * x.shape[1])
+    """Each of a value's registers, as `[128]`."""
+    return [x] if x.ndim == 1 else _inline(lambda regs: [[r] for r in regs], [x], [(x.dtype, 1)] * x.shape[1])
 
 
 def stack(xs: Sequence[jax.Array]) -> jax.Array:
-    """Joins n > 1 values of `[128]` into `[128, n]`."""
-    return _inline(lambda *regs: [[r for (r,) in regs]], xs, [(xs[0].dtype, len(xs))])[0]
+    """The inverse of `columns`."""
+    return xs[0] if len(xs) == 1 else _inline(lambda *regs: [[r for (r,) in regs]], xs, [(xs[0].dtype, len(xs))])[0]
 
 
 def load(ref: Any, index: Index, nbytes: int, where: jax.Array | None = None, *, once: bool = False) -> jax.Array:

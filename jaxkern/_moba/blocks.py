@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._attention.spans import Ranges, Spans, keep_tokens
+from jaxkern._attention.spans import Ranges, Spans
+from jaxkern._common.masking import only
 
 MAX_TOP_K = 32  # Of the kernels.
 TERMS = 3
@@ -52,7 +53,7 @@ class Blocks:
         else:  # Summing a last block that nobody picks is cheaper than slicing it off.
             keys = k[:, : k.shape[1] // self.size * self.size].reshape(len(k), -1, self.size, *k.shape[2:])
         means = keys.mean(2, dtype=jnp.promote_types(k.dtype, jnp.float32))
-        return keep_tokens(means[:, : self.slots], first >= 0)
+        return only(first >= 0, means[:, : self.slots])
 
     def sanitize(self, picks: jax.Array) -> jax.Array:
         """A caller's `picks [B, Tq, Hq, n]`, with −1 for repeats and for whatever is not an earlier block."""

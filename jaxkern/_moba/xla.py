@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._attention.spans import keep_tokens
 from jaxkern._attention.xla import by_kv_head, in_chunks, product, softmax
+from jaxkern._common.masking import only
 from jaxkern._moba.blocks import Blocks
 
 CHUNK_ELEMENTS = 1 << 22
@@ -53,7 +53,7 @@ def attend(
     def chunk(_: Any, q: jax.Array, picks: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
         key, seen = _keys(picks, low, high, blocks.size)
         keys, values = (jnp.where(seen[..., None], x[row, jnp.where(seen, key, 0), kv_head], 0) for x in (k, v))
-        weights, lse = softmax(product("bthd,bthsd->bths", keep_tokens(q, low < high), keys) * scale, seen)
+        weights, lse = softmax(product("bthd,bthsd->bths", only(low < high, q), keys) * scale, seen)
         return product("bths,bthsd->bthd", weights, values).astype(q.dtype), lse
 
     return in_chunks(chunk, _chunk(q, k, (picks.shape[3] + 1) * blocks.size * dim), q, picks, *blocks.spans.keys_seen())
@@ -67,5 +67,5 @@ def weights(q: jax.Array, k: jax.Array, picks: jax.Array | None, blocks: Blocks,
     if picks is not None:
         block = (key - low) // blocks.size
         seen &= (block == (high - 1 - low) // blocks.size) | (block[..., None] == picks[..., None, :]).any(-1)
-    q, k = keep_tokens(q, ranges.any), keep_tokens(k, blocks.spans.end > 0)
+    q, k = only(ranges.any, q), only(blocks.spans.end > 0, k)
     return softmax(product("bthgd,bshd->bthgs", by_kv_head(q, k), k).reshape(*q.shape[:3], -1) * scale, seen)[0]

@@ -23,6 +23,7 @@ from jaxkern._triton import support
 _ROOMY = (80, 87, 90, 100, 103)
 # Triton writes the PTX of the ptxas that it ships, but JAX's assembles it. CUDA 12.9 and all later ones read 8.8.
 _PTX_VERSIONS = dict.fromkeys((80, 86, 87, 89, 90, 100, 103, 120, 121), 88) | {110: 90}
+_JAX_TRITON = support.release("jax-triton")
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
 
@@ -30,7 +31,7 @@ def _keep_equation(*args: Any) -> tuple[list[bool], Any]:
     return [True] * len(args[-1].invars), args[-1]
 
 
-if support.release("jax-triton") == (0, 4, 1):  # Its own rule does the same, but JAX 0.12.1 passes one more argument.
+if _JAX_TRITON == (0, 4, 1):  # Its own rule does the same, but JAX 0.12.1 passes one more argument.
     partial_eval.dce_rules[jax_triton.triton_lib.triton_kernel_call_p] = _keep_equation
 
 
@@ -122,7 +123,7 @@ def _call(
         c=c,
     )
     types = {name: _UNUSED if outputs[name] is None else outputs[name] for name in names[len(operands) :]}
-    if support.release("jax-triton") >= (0, 4):
+    if _JAX_TRITON >= (0, 4):
         refs = {name: in_place.new_ref(x) for name, x in updated.items()}
         fresh = {name: x for name, x in types.items() if name not in refs}
         options = {"enable_fp_fusion": True, "ptx_version": _PTX_VERSIONS.get(device.current().capability or 0)}

@@ -108,8 +108,7 @@ def _checked(x: jax.Array, name: str, projection: Any) -> Projection:
         operand = shapes.floats(f"{name}'s {key}", operand, "*B" if flat else axes.replace("B", "*B"))
         operands.append(operand[..., None] if flat else operand)
     dtype = x.dtype if projection.dtype is None else jax.dtypes.canonicalize_dtype(projection.dtype)
-    if dtype.name not in checks.FLOATS:
-        raise TypeError(f"{name}.dtype is {dtype}; it should be {' or '.join(checks.FLOATS)}")
+    checks.float_dtype(f"{name}.dtype", dtype)
     return dataclasses.replace(projection, weight=weight, up=up, dtype=dtype, operands=tuple(operands))
 
 

@@ -50,8 +50,7 @@ def load_gguf(
         raise ImportError("load_gguf needs the gguf package: pip install gguf") from error
 
     path = os.fspath(path)
-    if jnp.dtype(dense_dtype).name not in checks.FLOATS:
-        raise TypeError(f"dense_dtype is {jnp.dtype(dense_dtype)}; it should be {' or '.join(checks.FLOATS)}")
+    checks.float_dtype("dense_dtype", jnp.dtype(dense_dtype))
     try:
         gguf_header.check(path, {int(kind): sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()})
         reader = gguf.GGUFReader(path)

@@ -9,8 +9,9 @@ from jax import lax
 from jaxkern._attention.dense.backward import backward
 from jaxkern._attention.dense.forward import TILES, forward
 from jaxkern._attention.gradients import Queries
-from jaxkern._attention.spans import Ranges, Spans, keep_tokens, take_runs
+from jaxkern._attention.spans import Ranges, Spans, take_runs
 from jaxkern._common.dispatch import Choice
+from jaxkern._common.masking import only
 
 
 def obstacle(q: jax.Array) -> str | None:
@@ -34,7 +35,7 @@ def _in_reach(spans: Spans, x: jax.Array) -> jax.Array:
 
 def _cleaned(spans: Spans, x: jax.Array) -> jax.Array:
     x = _in_reach(spans, x)
-    return keep_tokens(x, _in_reach(spans, spans.end > 0)) if spans.padded else x
+    return only(_in_reach(spans, spans.end > 0), x) if spans.padded else x
 
 
 def attend(
@@ -52,7 +53,7 @@ def gradients(
     """`(dq, dk, dv)`."""
     if spans.padded:
         real = spans.keys_seen().any
-        queries = queries._replace(q=keep_tokens(queries.q, real), d_out=keep_tokens(queries.d_out, real))
+        queries = queries._replace(q=only(real, queries.q), d_out=only(real, queries.d_out))
     seen_by = Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
     dq, dk, dv = _kernels(choice)[1](queries, _cleaned(spans, k), _cleaned(spans, v), seen_by, scale)
     if dk.shape != k.shape:

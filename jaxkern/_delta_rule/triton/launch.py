@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxkern._common import device
+from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
@@ -59,7 +60,7 @@ class _Tokens(NamedTuple):
 
 
 def _live(segment_ids: Array | None, x: Array) -> Array:
-    return x if segment_ids is None else jnp.where(jnp.expand_dims(segment_ids >= 0, range(2, x.ndim)), x, 0)
+    return x if segment_ids is None else only(segment_ids >= 0, x)
 
 
 def _prepare(x: _Tokens, scale: float, origins: Array, counts: Array) -> dict[str, Array]:

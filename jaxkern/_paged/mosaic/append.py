@@ -17,7 +17,7 @@ from jaxkern._hopper import lane_floats, lanes
 from jaxkern._hopper.launch import Refs, divide, launch
 from jaxkern._paged.formats.base import GROUP, Format, Reductions
 from jaxkern._paged.formats.rotation import rotate_parts
-from jaxkern._paged.mosaic.packed_pool import columns, over_columns, plane_offsets, stack
+from jaxkern._paged.mosaic.packed_pool import over_columns, plane_offsets
 from jaxkern._paged.packed import BLOCK, PackedPages
 
 VECTORS = lanes.THREADS // 4  # For a thread block.
@@ -25,9 +25,9 @@ VECTORS = lanes.THREADS // 4  # For a thread block.
 
 def _over_group(operation: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
     def reduce(x: jax.Array) -> jax.Array:
-        channels = columns(x)
+        channels = lanes.columns(x)
         totals = [over_columns(operation, channels[i : i + GROUP]) for i in range(0, len(channels), GROUP)]
-        return stack([total for total in totals for _ in range(GROUP)])
+        return lanes.stack([total for total in totals for _ in range(GROUP)])
 
     return reduce
 
@@ -37,7 +37,7 @@ def _encode(format: Format, x: jax.Array) -> list[list[jax.Array]]:
     groups = x.shape[1] // GROUP
     terms: list[list[list[jax.Array]]] = [[[] for _ in range(pl.cdiv(groups * size, 4))] for size in format.planes]
     values = format.encode(x, Reductions(_over_group(jnp.maximum), _over_group(jnp.add)))
-    for field, value in zip(format.fields, map(columns, values), strict=True):
+    for field, value in zip(format.fields, map(lanes.columns, values), strict=True):
         for group in range(groups):
             for channel, place in enumerate(field.places):
                 word, bit = divmod(8 * format.planes[field.plane] * group + place, 32)
@@ -60,16 +60,16 @@ def append(pools: Sequence[PackedPages], new: Sequence[jax.Array], slots: jax.Ar
         block, offset = divide(slot.astype(jnp.int32), BLOCK)
 
         def write(pool: PackedPages, data_ref: Any, scale_ref: Any, new_ref: Any) -> None:
-            x = stack(lane_floats.load(new_ref, (vector, quarter * (dim // 4), 0), dim // 4, present))
+            x = lanes.stack(lane_floats.load(new_ref, (vector, quarter * (dim // 4), 0), dim // 4, present))
             if pool.format.rotated:
                 x = rotate_parts(x, 4)
             if scale_ref is not None:
-                x /= stack(lane_floats.load(scale_ref, (row * heads + head, zero, 0), 1, present) * (dim // 4))
+                x /= lanes.stack(lane_floats.load(scale_ref, (row * heads + head, zero, 0), 1, present) * (dim // 4))
             starts = plane_offsets(pool, head, offset, quarter * groups)
             for size, start, words in zip(pool.format.planes, starts, _encode(pool.format, x), strict=True):
                 for i in range(0, len(words), 4):
                     place = row * blocks + block, start, 4 * i
-                    lanes.store(data_ref, place, stack(words[i : i + 4]), min(size * groups, 16), wanted)
+                    lanes.store(data_ref, place, lanes.stack(words[i : i + 4]), min(size * groups, 16), wanted)
 
         for n, own in enumerate(zip(pools, refs.data, refs.scales, refs.new, strict=True)):
             pl.when(side == n)(functools.partial(write, *own))

@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import LOG2_E, Softmax, per_row, zeros
 from jaxkern._hopper import rows as by_row
+from jaxkern._hopper import scattered
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._paged.batch import Batch
-from jaxkern._paged.mosaic.tiles import row_numbers
 from jaxkern._paged.plan import Item, cdiv, div
 
 COLUMNS, RUNS_AT_ONCE = 16, 9
@@ -34,7 +34,7 @@ def combine(plan: jax.Array, batch: Batch, parts: tuple, results: tuple, tile_ro
 
         @pl.when((item.rows > 0) & (item.splits > 1) & (item.split < 2))
         def _() -> None:
-            number = row_numbers(row_block * WARPGROUP_ROWS)
+            number = scattered.numbers(row_block * WARPGROUP_ROWS)
             kv_head = div(number, used_rows)
             row = number - kv_head * used_rows
             rows = item.locate(item.first_row + row, kv_head, batch)[0]

@@ -22,11 +22,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._attention import roles
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import Logits, Softmax, per_row, zeros
-from jaxkern._hopper import async_mma
+from jaxkern._hopper import async_mma, scattered
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile, panels, row_numbers
+from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile, panels
 from jaxkern._paged.plan import Item
 
 
@@ -59,7 +59,7 @@ def forward(
 
         def consume(warpgroup: jax.Array) -> None:
             first_row, q_tile = item.first_row + warpgroup * WARPGROUP_ROWS, refs.q_tiles.at[warpgroup]
-            rows, heads = item.locate(row_numbers(first_row), kv_head, batch)
+            rows, heads = item.locate(scattered.numbers(first_row), kv_head, batch)
             softmax = Softmax.empty(WARPGROUP_ROWS)
             if refs.sinks is not None:  # The sink counts once, in a tile's first run.
                 sink = by_row.gather(refs.sinks, item.sequence * q_heads + heads)
@@ -144,9 +144,9 @@ def forward(
                 by_row.scatter(out_ref.at[:, columns], rows, softmax.normalize(out).astype(out_ref.dtype))
                 pl.when(half == 0)(lambda: by_row.scatter(lse_ref, rows, softmax.lse()))
 
-            rows = item.locate(row_numbers(first_row), kv_head, batch)[0]
+            rows = item.locate(scattered.numbers(first_row), kv_head, batch)[0]
             if parts:
-                in_part = row_numbers((index * kv_heads + kv_head) * schedule.rows + warpgroup * WARPGROUP_ROWS)
+                in_part = scattered.numbers((index * kv_heads + kv_head) * schedule.rows + warpgroup * WARPGROUP_ROWS)
                 pl.when(item.splits > 1)(lambda: write(refs.part, refs.part_lse, jnp.where(rows < 0, -1, in_part)))
             pl.when(item.splits == 1)(lambda: write(refs.results[0], refs.results[1], rows))
 

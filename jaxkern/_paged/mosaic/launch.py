@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._attention.gradients import Queries
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._common import in_place
 from jaxkern._paged import plan
@@ -19,7 +20,7 @@ from jaxkern._paged.mosaic import packed_decode, packed_pool, unpack
 from jaxkern._paged.mosaic.combine import combine
 from jaxkern._paged.mosaic.forward import forward
 from jaxkern._paged.mosaic.page_gradient import page_gradient
-from jaxkern._paged.mosaic.query_gradient import Queries, query_gradient
+from jaxkern._paged.mosaic.query_gradient import query_gradient
 from jaxkern._paged.mosaic.tiles import Paging, Schedule
 from jaxkern._paged.packed import PackedPages
 

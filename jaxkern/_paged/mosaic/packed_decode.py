@@ -33,7 +33,7 @@ from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.formats.base import GROUP, bits, floats
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_pool
-from jaxkern._paged.mosaic.packed_pool import Raw, Reader, columns, stack
+from jaxkern._paged.mosaic.packed_pool import Raw, Reader
 from jaxkern._paged.packed import BLOCK
 from jaxkern._paged.plan import Item
 
@@ -93,32 +93,32 @@ def _largest(xs: Sequence[jax.Array]) -> jax.Array:
 def _load_queries(q_ref: Any, row: jax.Array, keys: Reader, scratch: Any) -> tuple[list, jax.Array]:
     """`Queries.words` in the keys' type and basis, and their factor. Rows are brought near 1, to fit float16."""
     thread, count = lanes.thread_ids(), q_ref.shape[1] // PARTS
-    q = stack(lane_floats.load(q_ref, (jnp.maximum(row, 0), (thread & PARTS - 1) * count, 0), count, row >= 0))
-    largest = _over(PARTS, jnp.maximum, _largest(columns(jnp.abs(q))))
+    q = lanes.stack(lane_floats.load(q_ref, (jnp.maximum(row, 0), (thread & PARTS - 1) * count, 0), count, row >= 0))
+    largest = _over(PARTS, jnp.maximum, _largest(lanes.columns(jnp.abs(q))))
     unit = bits(jnp.clip(largest, 2.0**-100, 2.0**100)) & 0x7F800000
-    q *= stack([1 / floats(unit)] * count)
+    q *= lanes.stack([1 / floats(unit)] * count)
     words = packed_pool.to_words(rotate_parts(q, PARTS) if keys.format.rotated else q, keys.format.dtype)
 
-    read, first, zero = lane_extras.share(stack([*words, unit]), scratch), (thread & 31) * 4, 0 * thread
-    pairs = [word for i in range(4) for word in columns(read(first + i, zero, len(words)))]
-    halves = [[stack(pairs[i : i + 4]), stack(pairs[i + 4 : i + 8])] for i in range(0, len(pairs), 8)]
+    read, first, zero = lane_extras.share(lanes.stack([*words, unit]), scratch), (thread & 31) * 4, 0 * thread
+    pairs = [word for i in range(4) for word in lanes.columns(read(first + i, zero, len(words)))]
+    halves = [[lanes.stack(pairs[i : i + 4]), lanes.stack(pairs[i + 4 : i + 8])] for i in range(0, len(pairs), 8)]
     return halves, floats(read(first, zero + len(words), 1)) * keys.scale
 
 
 def _products(queries: Sequence[Queries], keys: Reader, raw: Sequence[Raw]) -> list[list[jax.Array]]:
     """For each tile, the thread's two products with every block of keys."""
-    pairs = [columns(pair) for pair in keys.unpack(raw, range(keys.groups))]
+    pairs = [lanes.columns(pair) for pair in keys.unpack(raw, range(keys.groups))]
     products: list[list[jax.Array]] = [[] for _ in queries]
     for block in range(len(raw)):
         sums = [[lanes.full(0, jnp.float32, 4)] * 2 for _ in queries]
         for group in range(keys.groups):
             for half in range(2):
-                k = stack([pair[block * keys.groups + group] for pair in pairs[4 * half : 4 * half + 4]])
+                k = lanes.stack([pair[block * keys.groups + group] for pair in pairs[4 * half : 4 * half + 4]])
                 for tile, both in zip(queries, sums, strict=True):
                     upper, lower = tile.words[group]
                     both[half] = lanes.mma(both[half], upper, lower, k, keys.format.dtype)
         for own, (first, second) in zip(products, sums, strict=True):
-            own += [a + b for a, b in zip(columns(first)[:2], columns(second)[2:], strict=True)]
+            own += [a + b for a, b in zip(lanes.columns(first)[:2], lanes.columns(second)[2:], strict=True)]
     return products
 
 
@@ -126,14 +126,14 @@ def _weigh(sums: Sums, scores: Sequence[jax.Array], gain: float) -> tuple[Sums, 
     """A step of the online softmax."""
     peak = jnp.maximum(sums.peak, _over(4, jnp.maximum, _largest(scores)) * gain - HEADROOM)
     shrink, weights = jnp.exp2(sums.peak - peak), [jnp.exp2(score * gain - peak) for score in scores]
-    each = stack([shrink] * 4)
+    each = lanes.stack([shrink] * 4)
     return Sums([x * each for x in sums.out], peak, sum(weights, sums.total * shrink)), weights
 
 
 def _add_values(sums: Sequence[Sums], weights: Sequence[list], values: Reader, raw: Sequence[Raw]) -> list[Sums]:
     outs, zero, dtype = [list(own.out) for own in sums], lanes.full(0, jnp.float32), values.format.dtype
     for first in range(0, len(raw), 4):
-        fours = [stack(own[first : first + 4]) for own in weights]
+        fours = [lanes.stack(own[first : first + 4]) for own in weights]
         padded = [(lanes.pack(p, zero, dtype), lanes.pack(zero, p, dtype)) for p in fours]
         for group in range(values.groups):
             for pair, v in enumerate(values.unpack(raw[first : first + 4], [group]), start=group * GROUP // 2):
@@ -144,18 +144,18 @@ def _add_values(sums: Sequence[Sums], weights: Sequence[list], values: Reader, r
 
 def _merge(sums: Sums, sink: jax.Array, dim: int, scratch: Any) -> tuple[jax.Array, Softmax]:
     """The thread's part of its row, not yet normalised, and the row's softmax over all four warps' keys."""
-    thread, count, pairs = lanes.thread_ids(), dim // PARTS, [columns(x) for x in sums.out]
+    thread, count, pairs = lanes.thread_ids(), dim // PARTS, [lanes.columns(x) for x in sums.out]
     # An eighth of a head of 64 is half a group. There, two threads have each unpacked the whole group.
     quarter = [pair[eighth + 2 * odd] for eighth in range(2) for pair in pairs for odd in range(2)][: dim // 4]
-    read = lane_extras.share(stack([sums.peak, _over(4, jnp.add, sums.total), *quarter]), scratch)
+    read = lane_extras.share(lanes.stack([sums.peak, _over(4, jnp.add, sums.total), *quarter]), scratch)
 
     sources = [warp * lanes.WARP + (thread >> 2) for warp in range(lanes.WARPS)]
-    peaks, totals = zip(*(columns(read(source, 0 * thread, 2)) for source in sources), strict=True)
+    peaks, totals = zip(*(lanes.columns(read(source, 0 * thread, 2)) for source in sources), strict=True)
     peak = _largest([*peaks, sink])
     out, total = lanes.full(0, jnp.float32, count), jnp.exp2(sink - peak)
     for source, own_peak, own_total in zip(sources, peaks, totals, strict=True):
         weight = jnp.exp2(own_peak - peak)
-        out += read(source, 2 + (thread & 3) * count, count) * stack([weight] * count)
+        out += read(source, 2 + (thread & 3) * count, count) * lanes.stack([weight] * count)
         total += own_total * weight
     return out, Softmax(peak, total)
 
@@ -251,8 +251,8 @@ def packed_decode(
                 sink = lane_floats.load(refs.sinks, (item.sequence * q_heads + head, 0 * t, 0), 1, row >= 0)[0] * LOG2_E
                 sink += jnp.where(item.split == 0, jnp.float32(0), -jnp.inf)
             out, softmax = _merge(sums[tile], sink, dim, refs.sums.at[warpgroup(), tile])
-            out *= stack([jnp.where(softmax.total == 0, 0.0, values.scale / softmax.total)] * (dim // PARTS))
-            channels = columns(rotate_parts(out, PARTS, back=True) if values.format.rotated else out)
+            out *= lanes.stack([jnp.where(softmax.total == 0, 0.0, values.scale / softmax.total)] * (dim // PARTS))
+            channels = lanes.columns(rotate_parts(out, PARTS, back=True) if values.format.rotated else out)
 
             def write(out_ref: Any, lse_ref: Any, place: jax.Array) -> None:
                 each = 16 // out_ref.dtype.itemsize

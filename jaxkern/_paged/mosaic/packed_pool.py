@@ -79,9 +79,9 @@ class Reader(NamedTuple):
         """Eight values, one for each pair of a group's channels. They have a column for each token and group."""
         planes = []
         for plane, size in enumerate(self.format.planes):
-            words = [[word for load in raw[plane] for word in columns(load)] for raw in tokens]
+            words = [[word for load in raw[plane] for word in lanes.columns(load)] for raw in tokens]
             places = [[divmod(group * size + i, 4) for group in groups] for i in range(0, size, 4)]
-            picked = [stack([own[n] >> 8 * byte for own in words for n, byte in place]) for place in places]
+            picked = [lanes.stack([own[n] >> 8 * byte for own in words for n, byte in place]) for place in places]
             planes.append([x & (1 << 8 * size) - 1 for x in picked] if size < 4 and self.groups > 1 else picked)
         return self.format.unpack(self.constants, *planes)
 
@@ -107,14 +107,6 @@ def to_words(x: jax.Array, dtype: Any) -> list[jax.Array]:
     """The inverse of `to_floats`, word by word."""
     channels = lanes.columns(x)
     return lanes.columns(lanes.pack(lanes.stack(channels[::2]), lanes.stack(channels[1::2]), dtype))
-
-
-def columns(x: jax.Array) -> list[jax.Array]:
-    return lanes.columns(x) if x.ndim == 2 else [x]
-
-
-def stack(xs: Sequence[jax.Array]) -> jax.Array:
-    return lanes.stack(xs) if len(xs) > 1 else xs[0]
 
 
 def look_up(table_ref: Any, sequence: jax.Array, key: jax.Array, page_size: int, where: jax.Array) -> jax.Array:

@@ -17,19 +17,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._attention import roles
+from jaxkern._attention.gradients import STEP_ROWS, KeyTile, Queries
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import Logits, keep_columns, per_column, zeros
 from jaxkern._common import in_place
-from jaxkern._hopper import async_mma
+from jaxkern._hopper import async_mma, scattered
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._hopper.ring import Ring
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.query_gradient import Queries
-from jaxkern._paged.mosaic.tiles import Paging, row_numbers
+from jaxkern._paged.mosaic.tiles import Paging
 from jaxkern._paged.plan import cdiv, div
 
-CONSUMERS, STEP_ROWS, MAX_WIDTH = 2, 64, 128
+CONSUMERS = 2
 
 
 def page_gradient(
@@ -37,9 +37,9 @@ def page_gradient(
 ) -> tuple[jax.Array, jax.Array]:
     """dK and dV in float32, shaped like the pages. `packed` and `first_packed` are as in `query_gradient`."""
     dim, dtype, group, sequences = batch.q.shape[2], batch.q.dtype, batch.group, batch.sequences
-    width, head_rows = min(dim, MAX_WIDTH), len(packed.q) // batch.kv_heads
-    by_keys, slots = width == dim, 4 if width == dim else 2
-    paging = Paging.of(batch, WARPGROUP_ROWS * (CONSUMERS if by_keys else 1))
+    key_tile, head_rows = KeyTile.widest(dim), len(packed.q) // batch.kv_heads
+    width, paging = key_tile.width, Paging.of(batch, key_tile.keys)
+    slots = 4 if width == dim else 2
     logits = Logits(options.scale, options.soft_cap)
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
 
@@ -71,14 +71,13 @@ def page_gradient(
             ring.drain(steps)
 
         def consume(warpgroup: jax.Array) -> None:
-            own_key = pl.multiple_of(warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS) if by_keys else 0
-            own_column = 0 if by_keys else pl.multiple_of(warpgroup * width, width)
+            own_key, own_column = key_tile.share(warpgroup)
             keys, columns, key = pl.ds(own_key, WARPGROUP_ROWS), pl.ds(own_column, width), first_key + own_key
             whole_from, whole_until = seen_by(key + WARPGROUP_ROWS - 1)[0], seen_by(key)[1]
 
             def mask(weights: jax.Array, first_row: jax.Array) -> jax.Array:
                 def masked() -> jax.Array:
-                    first, end = seen_by(row_numbers(key))
+                    first, end = seen_by(scattered.numbers(key))
                     return keep_columns(weights, first - first_row, end - first_row, 0.0)
 
                 whole = (first_row >= whole_from) & (first_row + STEP_ROWS <= whole_until)
@@ -108,7 +107,7 @@ def page_gradient(
             dk, dv = lax.fori_loop(0, steps, add_rows, (zeros(WARPGROUP_ROWS, width), zeros(WARPGROUP_ROWS, width)))
             turns.end(warpgroup)
 
-            rows = paging.slots_of(refs.table.at[sequence], row_numbers(key), low, high)
+            rows = paging.slots_of(refs.table.at[sequence], scattered.numbers(key), low, high)
             columns = pl.ds(kv_head * dim + own_column, width)
             by_row.scatter(refs.dk.at[:, columns], rows, dk * options.scale, add=True)
             by_row.scatter(refs.dv.at[:, columns], rows, dv, add=True)

@@ -7,7 +7,7 @@ Having gathered those rows, it also writes them out as they lie, with zeros for 
 pages can stream them as aligned tiles however ragged the batch is.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,23 +16,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._attention import roles
+from jaxkern._attention.gradients import Queries
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import LOG2_E, Logits, per_row, zeros
-from jaxkern._hopper import async_mma
+from jaxkern._hopper import async_mma, scattered
 from jaxkern._hopper import rows as by_row
 from jaxkern._hopper.launch import Refs, launch
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile, row_numbers
+from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
 from jaxkern._paged.plan import Item
-
-
-class Queries(NamedTuple):
-    """What the backward needs of each query row."""
-
-    q: Any
-    d_out: Any
-    lse: Any  # Once packed, in base 2, and +inf for a row that has no weights.
-    delta: Any  # Σ out·d_out − d_lse.
 
 
 def query_gradient(
@@ -46,7 +38,8 @@ def query_gradient(
 ) -> Queries:
     """Writes the plan's rows of `dq_ref`, and returns the queries packed by KV head, then by sequence.
 
-    A head has a tile of rows for each item of the plan, and a sequence's rows start at `first_packed`.
+    A head has a tile of rows for each item of the plan, and a sequence's rows start at `first_packed`. `lse` comes in
+    natural, and goes out in base 2, with +inf for a row that has no weights.
     """
     dim, dtype, group, head_rows = batch.q.shape[2], batch.q.dtype, batch.group, len(plan) * schedule.rows
     paging, logits = Paging.of(batch, schedule.keys), Logits(options.scale, options.soft_cap)
@@ -69,10 +62,10 @@ def query_gradient(
         def consume(warpgroup: jax.Array) -> None:
             first_row = item.first_row + warpgroup * WARPGROUP_ROWS
             q_tile, do_tile = refs.q_tiles.at[warpgroup], refs.do_tiles.at[warpgroup]
-            locate = lambda: item.locate(row_numbers(first_row), kv_head, batch)[0]
+            locate = lambda: item.locate(scattered.numbers(first_row), kv_head, batch)[0]
 
             # A row that sees no key is padding, whatever it holds.
-            low, high = options.visible(item.position(row_numbers(first_row), group), item.high)
+            low, high = options.visible(item.position(scattered.numbers(first_row), group), item.high)
             lse = by_row.gather(given.lse, locate()) * LOG2_E
             rows = jnp.where((low < high) & (lse != -jnp.inf), locate(), -1)
             lse, delta = jnp.where(rows < 0, jnp.inf, lse), by_row.gather(given.delta, rows)
@@ -83,8 +76,8 @@ def query_gradient(
             start = pl.multiple_of(kv_head * head_rows + refs.first_packed[item.sequence] + first_row, WARPGROUP_ROWS)
             plgpu.copy_smem_to_gmem(q_tile, packed.q.at[pl.ds(start, WARPGROUP_ROWS)])
             plgpu.copy_smem_to_gmem(do_tile, packed.d_out.at[pl.ds(start, WARPGROUP_ROWS)])
-            by_row.scatter(packed.lse, row_numbers(start), lse)
-            by_row.scatter(packed.delta, row_numbers(start), delta)
+            by_row.scatter(packed.lse, scattered.numbers(start), lse)
+            by_row.scatter(packed.delta, scattered.numbers(start), delta)
 
             def add_tile(step: jax.Array, dq: jax.Array) -> jax.Array:
                 slot = k_ring.wait(step)

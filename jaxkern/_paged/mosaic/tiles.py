@@ -19,15 +19,11 @@ from jaxkern._attention import roles
 from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._attention.softmax import keep_columns, per_row
 from jaxkern._hopper import rows as by_row
+from jaxkern._hopper import scattered
 from jaxkern._hopper.async_mma import SWIZZLED
 from jaxkern._hopper.ring import Ring
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.plan import Item, div
-
-
-def row_numbers(first: jax.Array | int) -> jax.Array:
-    """The 64 rows of a warpgroup."""
-    return first + plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=by_row.ROW)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +154,7 @@ class Paging:
             row, column = div(i, panels) * 64, lax.rem(i, jnp.int32(panels)) * 64
             piece = tile_ref.at[pl.ds(pl.multiple_of(row, 64), 64), pl.ds(pl.multiple_of(column, 64), 64)]
             values = piece[...]
-            real = self.is_real(chunks, row_numbers(row), item.low, item.high).astype(jnp.int32)
+            real = self.is_real(chunks, scattered.numbers(row), item.low, item.high).astype(jnp.int32)
             piece[...] = jnp.where(per_row(real, values) != 0, values, jnp.zeros_like(values))
 
     def mask(
@@ -170,7 +166,7 @@ class Paging:
         key = lambda: plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=by_row.MATRIX)
 
         def masked() -> jax.Array:
-            low, high = visible(row_numbers(first_row))
+            low, high = visible(scattered.numbers(first_row))
             kept = keep_columns(values, None if options.window is None else low - first_key, high - first_key, fill)
             return lax.cond(holes != 0, lambda: jnp.where(self.in_hole(holes, key()), fill, kept), lambda: kept)
 

@@ -18,7 +18,7 @@ from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.formats.base import GROUP
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_pool
-from jaxkern._paged.mosaic.packed_pool import Reader, columns, stack
+from jaxkern._paged.mosaic.packed_pool import Reader
 from jaxkern._paged.packed import BLOCK
 from jaxkern._paged.plan import cdiv
 
@@ -73,14 +73,14 @@ def _unpack(batch: Batch, options: Options) -> Batch:
             loaded = [reader.load(block, real) for reader in readers]
             row, first = sequence * batch.capacity + key, kv_head * dim + t * (dim // 4)
             for reader, raw, out_ref in zip(readers, loaded, (refs.k_out, refs.v_out), strict=True):
-                pairs = [columns(pair) for pair in reader.unpack([raw], range(groups))]
-                words = stack([pair[group] for group in range(groups) for pair in pairs])
+                pairs = [lanes.columns(pair) for pair in reader.unpack([raw], range(groups))]
+                words = lanes.stack([pair[group] for group in range(groups) for pair in pairs])
                 values = packed_pool.to_floats(words, reader.format.dtype) * reader.scale
                 if reader.format.rotated:
                     values = rotate_parts(values, 4, back=True)
                 narrow = packed_pool.to_words(values, dtype)
                 for i in range(0, len(narrow), 4):
-                    lanes.store(out_ref, (row, first, 2 * i), stack(narrow[i : i + 4]), 16, real)
+                    lanes.store(out_ref, (row, first, 2 * i), lanes.stack(narrow[i : i + 4]), 16, real)
 
     low, high = batch.sequences.keys_seen(options)
     scratch = jax.ShapeDtypeStruct((sequences * batch.capacity, kv_heads * dim), dtype)

@@ -1,7 +1,6 @@
 """Picks tile sizes, and runs the kernels of one call."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.custom_batching import sequential_vmap
 
+from jaxkern._attention.softmax import Logits
 from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.config import Tuning
@@ -70,7 +70,7 @@ def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs:
         window=options.window or 0,
         capped=cap is not None,
         into_cap=options.scale / (cap or 1),
-        gain=(cap or options.scale) * math.log2(math.e),
+        gain=Logits(options.scale, cap).gain,
     )
     results = {name: written.pop(name) for name in results}
     if not part_rows:
