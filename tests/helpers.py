@@ -1,6 +1,8 @@
 """Comparisons with the reference, and the project's error limits."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,18 @@ from jaxkern._common.accuracy import error_ratio, limit
 MOSAIC, TRITON = pytest.param("mosaic", marks=pytest.mark.kernel), pytest.param("triton", marks=pytest.mark.triton)
 KERNELS = MOSAIC, TRITON
 only_kernels = pytest.mark.parametrize("implementation", KERNELS, indirect=True)
+
+
+def on_gpu(*case):
+    """A case that would take too long to interpret."""
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
+def run_example(page):
+    """Runs a Markdown page's first Python block, and returns the names that it sets."""
+    text, names = (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
+    return names
 
 
 def enable(request, implementation):

@@ -1,7 +1,5 @@
 """The append kernel stores what the XLA form stores, and nothing else."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +7,7 @@ import pytest
 
 import jaxkern
 from tests.formats.cases import SCALED
-from tests.helpers import assert_same_bits
-
-on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+from tests.helpers import assert_same_bits, on_gpu
 
 
 @pytest.mark.parametrize(

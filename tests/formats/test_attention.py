@@ -1,8 +1,6 @@
 """Attention over a quantised cache equals the reference over its decoded values."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +8,7 @@ import pytest
 
 from jaxkern import PagedAttentionConfig
 from tests.formats.cases import attend, check, check_gradients, quantize
-from tests.helpers import assert_close, limit
+from tests.helpers import assert_close, limit, run_example
 from tests.paged.cases import problem, want
 
 SPLIT = PagedAttentionConfig(blocks=2, min_split_keys=64)
@@ -65,6 +63,5 @@ def test_queries_and_keys_far_outside_float16_s_range(implementation):
 
 
 def test_the_manual_s_example_runs():
-    page, names = (Path(__file__).parents[2] / "docs/kv-formats.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = run_example("docs/kv-formats.md")
     assert_close(names["out"], np.ones((1, 1, 8, 128)), 0.1)

@@ -1,20 +1,15 @@
 """The example and the chart of the manual's page."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from benchmarks import crossover
-from tests.helpers import assert_close, assert_same_bits, limit
+from tests.helpers import assert_close, assert_same_bits, limit, run_example
 
 
 def test_the_example_runs():
-    names = {}
-    exec(
-        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/moba.md").read_text("utf-8"), re.S)[1],
-        names,
-    )
+    names = run_example("docs/moba.md")
     assert_same_bits(names["same"], names["out"])
     assert_close(names["step"], names["out"][:, 299:300], limit("bfloat16"))
 

@@ -1,8 +1,6 @@
 """`paged_attention` and `merge_attention` against the reference."""
 
 import functools
-import re
-from pathlib import Path
 
 import chex
 import jax
@@ -12,7 +10,7 @@ import pytest
 
 import jaxkern
 from jaxkern._paged import xla
-from tests.helpers import TRITON, assert_close, limit
+from tests.helpers import TRITON, assert_close, limit, run_example
 from tests.paged.cases import attend, check, check_gradients, exact, problem, want
 
 Config = jaxkern.PagedAttentionConfig
@@ -125,8 +123,7 @@ def test_nothing_to_attend(implementation):
 
 
 def test_the_manual_s_example_runs():
-    page, names = (Path(__file__).parents[2] / "docs/paged-attention.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = run_example("docs/paged-attention.md")
     assert names["lengths"].tolist() == [22, 22] and np.all(names["out"] == 1)
 
 

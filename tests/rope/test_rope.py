@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 from jaxkern import qk_norm_rope
 from reference.rope import norm_rope
 from tests import offline
-from tests.helpers import assert_close, limit, upcast
-from tests.weights.cases import normal, on_gpu
+from tests.helpers import assert_close, limit, on_gpu, upcast
+from tests.weights.cases import normal
 
 
 def inputs(tokens, heads, channels, dtype="bfloat16", weight_dtypes=("float32", "bfloat16")):

@@ -34,8 +34,3 @@ def weight(format, rows, columns, seed=0, group=128):
     if format in GGUF_TYPES and importlib.util.find_spec("gguf") is None:  # The kernels can still be held to XLA.
         return w, np.asarray(w.dequantize())
     return w, values(format, *sources)
-
-
-def on_gpu(*case):
-    """A case that would take too long to interpret."""
-    return pytest.param(*case, marks=pytest.mark.gpu)

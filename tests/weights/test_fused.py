@@ -1,6 +1,4 @@
 import functools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +11,8 @@ from jaxkern._common import device
 from jaxkern._weights import samples
 from reference import projections as reference
 from tests import offline
-from tests.helpers import assert_close, assert_same_bits, limit, upcast
-from tests.weights.cases import normal, on_gpu, weight
+from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, run_example, upcast
+from tests.weights.cases import normal, weight
 
 K = 256
 LIGHT = ("bfloat16", "INT4", "float32", "bfloat16", "float16", "bfloat16")  # Quick to interpret.
@@ -189,6 +187,5 @@ def test_one_epilogue_only():
 
 
 def test_the_manuals_example_runs():
-    page, names = (Path(__file__).parents[2] / "docs/weights.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names = run_example("docs/weights.md")
     assert_close(upcast(names["added"]), upcast(names["x"]) @ names["w"].dequantize().T, limit("bfloat16"))

@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 from jaxkern import Projection, ProjectionConfig, QuantizedWeight, fused_projections, quantized_matmul
 from jaxkern._weights import samples
 from tests import offline
-from tests.helpers import assert_close, assert_same_bits, limit
-from tests.weights.cases import normal, on_gpu, values, weight
+from tests.helpers import assert_close, assert_same_bits, limit, on_gpu
+from tests.weights.cases import normal, values, weight
 
 MANY_ROWS = ProjectionConfig(max_few_rows=0)
 
