@@ -22,7 +22,10 @@ _DECODE = Table(
     "Quantised caches: decode", "K/V formats, shuffled pages of 16. The bytes are the cache's, q's and out's."
 )
 _PREFILL = Table("Quantised caches: prefill", "K/V formats, shuffled pages of 16. Unpacking is included.")
-_APPEND = Table("Quantised caches: append", "`append_kv` of 8 heads of 128 into a donated pool.")
+_APPEND = Table(
+    "Quantised caches: append",
+    "`append_kv` of 8 heads of 128 into a donated pool: the kernel for a quantised one, XLA's scatter for bfloat16.",
+)
 
 
 def _empty(shape: Shape, pair: tuple[str, str]) -> jaxkern.PagedKVCache:
@@ -42,8 +45,12 @@ def _append_inputs(shape: Shape, pair: tuple[str, str], tokens: int) -> tuple:
     return _empty(shape, pair), k, v, rng.permutation(shape.batch * shape.kv_len)[:tokens].astype(np.int32)
 
 
+def _append_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
+    return jaxkern.append_kv(cache, k, v, slots, implementation="xla"), slots
+
+
 def _append(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
-    return jaxkern.append_kv(cache, k, v, slots), slots
+    return jaxkern.append_kv(cache, k, v, slots, implementation="mosaic" if cache.quantized else "xla"), slots
 
 
 def _appended(results: tuple) -> tuple:
@@ -53,7 +60,7 @@ def _appended(results: tuple) -> tuple:
 
 
 def _appended_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
-    return _appended((jaxkern.append_kv(cache, k, v, slots, implementation="xla"), slots))
+    return _appended(_append_by_xla(cache, k, v, slots))
 
 
 def _case(kind: str, table: Table, shape: Shape, pair: tuple[str, str]) -> Case:
@@ -90,4 +97,5 @@ def cases() -> Iterator[Case]:
             limit(jnp.bfloat16),
             select=_appended,
             donate={0: 0},
+            peers={} if name == "bf16" else {"XLA": _append_by_xla},
         )

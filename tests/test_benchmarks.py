@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import SUITES, report, runner, timing
+from benchmarks import SUITES, kv_formats, report, runner, timing
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Script, Table
+from benchmarks.paged import DECODE
 from benchmarks.peers import delta_rule_xla
-from jaxkern._common import device
+from jaxkern._common import device, dispatch
 from tests.delta_rule.cases import forward, inputs
 from tests.helpers import assert_close, limit
 
@@ -106,3 +107,12 @@ def test_the_plain_xla_peer_computes_the_delta_rule():
     x = inputs((1, 128), (1, 2), (16, 16))
     got = jax.jit(delta_rule_xla.gated_delta_rule)(*x)
     assert_close(got, forward(x, implementation="reference"), limit("bfloat16"))
+
+
+def test_the_append_case_runs_the_kernel_and_agrees_with_xla(kernels):
+    case = next(case for case in kv_formats.cases() if case.name.endswith("append/64/turbo4"))
+    args = kv_formats._append_inputs(DECODE[0]._replace(batch=1, kv_len=32, kv_heads=2), ("turbo4", "turbo4"), 5)
+    with dispatch.recording() as choices:
+        results = case.run(*args)
+    assert [choice.implementation for choice in choices] == ["mosaic"]
+    assert_close(case.select(results), case.expected(*args), case.limit)
