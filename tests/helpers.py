@@ -21,10 +21,10 @@ def on_gpu(*case):
     return pytest.param(*case, marks=pytest.mark.gpu)
 
 
-def run_example(page):
-    """Runs a Markdown page's first Python block, and returns the names that it sets."""
+def run_example(page, index=0):
+    """Runs one of a Markdown page's Python blocks, and returns the names that it sets."""
     text, names = (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
+    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[index], names)
     return names
 
 

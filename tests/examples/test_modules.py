@@ -1,0 +1,34 @@
+"""The manual's Flax NNX and Equinox modules. Each is skipped without its library."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern
+from tests.helpers import assert_close, limit, run_example
+
+HIDDEN = 64
+
+
+def loss(layer):
+    out, _ = layer(np.random.default_rng(0).standard_normal((1, 8, HIDDEN)).astype(jnp.bfloat16))
+    return jnp.sum(out.astype(jnp.float32) ** 2)
+
+
+def assert_gradients_of_the_function(got, params):
+    want = jax.jit(jax.grad(lambda params: loss(lambda x: jaxkern.gated_delta_net(params, x))))(params)
+    assert all(np.any(x) for x in jax.tree.leaves(want))
+    assert_close(jax.tree.leaves(got), jax.tree.leaves(want), limit("bfloat16"))
+
+
+def test_flax_finds_every_parameter():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = run_example("docs/examples.md", 0)["DeltaNet"](HIDDEN, nnx.Rngs(0))
+    assert_gradients_of_the_function(nnx.jit(nnx.grad(loss))(layer), layer.params.get_value())
+
+
+def test_equinox_finds_every_parameter():
+    eqx = pytest.importorskip("equinox")
+    layer = run_example("docs/examples.md", 1)["DeltaNet"](HIDDEN, jax.random.key(0))
+    assert_gradients_of_the_function(eqx.filter_jit(eqx.filter_grad(loss))(layer), layer.params)
