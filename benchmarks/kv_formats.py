@@ -12,6 +12,7 @@ from benchmarks import paged
 from benchmarks.case import Case, Table
 from benchmarks.paged import DECODE, PREFILL, Shape
 from jaxkern._common.accuracy import limit
+from jaxkern._common.dispatch import Implementation
 
 PAGE = 16
 PAIRS = [(name, name) for name in ("bf16", "fp8", "turbo8", "nvfp4", "turbo4", "turbo3", "turbo2")]
@@ -45,12 +46,10 @@ def _append_inputs(shape: Shape, pair: tuple[str, str], tokens: int) -> tuple:
     return _empty(shape, pair), k, v, rng.permutation(shape.batch * shape.kv_len)[:tokens].astype(np.int32)
 
 
-def _append_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
-    return jaxkern.append_kv(cache, k, v, slots, implementation="xla"), slots
-
-
-def _append(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
-    return jaxkern.append_kv(cache, k, v, slots, implementation="mosaic" if cache.quantized else "xla"), slots
+def _append(
+    cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array, implementation: Implementation = "xla"
+) -> tuple:
+    return jaxkern.append_kv(cache, k, v, slots, implementation=implementation), slots
 
 
 def _appended(results: tuple) -> tuple:
@@ -60,7 +59,7 @@ def _appended(results: tuple) -> tuple:
 
 
 def _appended_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
-    return _appended(_append_by_xla(cache, k, v, slots))
+    return _appended(_append(cache, k, v, slots))
 
 
 def _case(kind: str, table: Table, shape: Shape, pair: tuple[str, str]) -> Case:
@@ -92,10 +91,10 @@ def cases() -> Iterator[Case]:
             _APPEND,
             f"{tokens} tokens, {name}",
             functools.partial(_append_inputs, DECODE[0], (name, name), tokens),
-            _append,
+            _append if name == "bf16" else functools.partial(_append, implementation="mosaic"),
             _appended_by_xla,
             limit(jnp.bfloat16),
             select=_appended,
             donate={0: 0},
-            peers={} if name == "bf16" else {"XLA": _append_by_xla},
+            peers={} if name == "bf16" else {"XLA": _append},
         )
