@@ -79,6 +79,15 @@ def test_a_decode_loop_does_not_copy_the_pool(implementation):
     offline.compile(loop, *args, donate_argnums=1).assert_in_place(args[1])
 
 
+def test_a_loop_s_stacked_results_are_not_fused_with_the_kernel():
+    """Or the kernel writes to a buffer that nothing reads."""
+    q, *rest = arguments(Shape(2, 1, 256, 8, 2, 64), page=16)
+    loop = lambda qs, *rest: lax.map(lambda q: jaxkern.paged_attention(q, *rest), qs)
+    computations = offline.compile(loop, offline.array(3, *q.shape), *rest).hlo.split("\n\n")
+    (with_kernel,) = (text for text in computations if 'custom_call_target="mosaic_gpu' in text)
+    assert " dynamic-update-slice(" not in with_kernel
+
+
 def test_an_explicit_mesh_needs_no_collective():
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2, devices=offline.devices(count=4))
     specs = P("data", None, "model"), P(None, None, "model"), P("data"), P("data")
