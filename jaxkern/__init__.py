@@ -8,6 +8,7 @@ from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.forms import DELTA_RULE_RESIDUALS
+from jaxkern._experts.api import grouped_matmul, routed_experts
 from jaxkern._moba.api import MOBA_BLOCKS, moba_attention, moba_select, moba_weights
 from jaxkern._moba.config import MobaConfig
 from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
@@ -48,6 +49,7 @@ __all__ = [
     "gated_delta_net",
     "gated_delta_rule",
     "gather_kv",
+    "grouped_matmul",
     "kv_slots",
     "load_gguf",
     "merge_attention",
@@ -59,4 +61,5 @@ __all__ = [
     "quantized_matmul",
     "ragged_gated_delta_net",
     "ragged_gated_delta_rule",
+    "routed_experts",
 ]

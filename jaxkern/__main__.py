@@ -21,6 +21,7 @@ OPERATIONS = {
     "block": "jaxkern._block.demo",
     "paged": "jaxkern._paged.demo",
     "weights": "jaxkern._weights.demo",
+    "experts": "jaxkern._experts.demo",
     "rope": "jaxkern._rope.demo",
     "moba": "jaxkern._moba.demo",
 }

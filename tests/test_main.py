@@ -13,7 +13,7 @@ from tests.helpers import on_hopper, on_triton_gpu
 def test_each_operation_runs_within_its_limit(operation, capsys):
     assert command.main([operation]) == 0
     printed = capsys.readouterr().out
-    triton = on_triton_gpu() and not support.missing() and operation not in ("weights", "rope")
+    triton = on_triton_gpu() and not support.missing() and operation not in ("weights", "rope", "experts")
     assert f"implementation  {'mosaic' if on_hopper() else 'triton' if triton else 'xla'} (" in printed
     assert "(within " in printed
 

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxkern._common.sorting import count_below
+
 
 @dataclasses.dataclass(frozen=True)
 class Box:
@@ -54,15 +56,6 @@ class Lists(NamedTuple):
         return Run(*(self.runs[index, i] for i in range(len(Run._fields))))
 
 
-def _count_below(ordered: jax.Array, values: jax.Array) -> jax.Array:
-    """`searchsorted` in two fused steps, in place of a launch for each halving."""
-    stride = 1 << math.isqrt(len(ordered)).bit_length()
-    top = ordered.dtype.type(jnp.iinfo(ordered.dtype).max)
-    table = jnp.pad(ordered, (0, -len(ordered) % stride), constant_values=top).reshape(-1, stride)
-    row = jnp.sum(table[1:, 0] < values[:, None], axis=1, dtype=jnp.int32)
-    return row * stride + jnp.sum(table[row] < values[:, None], axis=1, dtype=jnp.int32)
-
-
 def invert(picked: jax.Array, first_keys: jax.Array, box: Box, origin: tuple, longest: int) -> Lists:
     """For the slots `picked [*box.shape, picks]`, negative for none, and the rows' `first_keys [batch, slots]`."""
     slots = first_keys.shape[1]
@@ -71,12 +64,12 @@ def invert(picked: jax.Array, first_keys: jax.Array, box: Box, origin: tuple, lo
     narrow = jnp.uint16 if lists < 2**16 else jnp.uint32  # A radix sort takes a pass for each byte.
     keys = jnp.where(picked < 0, lists, (batch * box.kv_heads + head // box.group) * slots + picked).astype(narrow)
     keys, entries = lax.sort_key_val(keys.reshape(-1), jnp.arange(box.entries, dtype=jnp.int32))
-    bounds = _count_below(keys, jnp.arange(lists + 1, dtype=narrow))
+    bounds = count_below(keys, jnp.arange(lists + 1, dtype=narrow))
 
     runs = pl.cdiv(jnp.diff(bounds), jnp.int32(longest))
     ends = jnp.cumsum(runs, dtype=jnp.int32)
     run = jnp.arange(min(lists, box.entries) + box.entries // longest, dtype=jnp.int32)
-    owner = jnp.minimum(_count_below(ends, run + 1), lists - 1)
+    owner = jnp.minimum(count_below(ends, run + 1), lists - 1)
     first = bounds[owner] + (run - (ends - runs)[owner]) * longest
     batch, kv_head, slot = jnp.unravel_index(owner, (box.batch, box.kv_heads, slots))
     table = Run(first, (bounds[owner + 1] - first).clip(0, longest), batch, kv_head, first_keys[batch, slot])

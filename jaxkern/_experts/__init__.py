@@ -1,0 +1,1 @@
+"""Routed experts and the grouped matmul."""
