@@ -4,6 +4,7 @@ from jaxkern._attention.api import ATTENTION_RESIDUALS, attention
 from jaxkern._block.api import gated_delta_net, ragged_gated_delta_net
 from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
+from jaxkern._checkpoints.hf import load_hf
 from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
@@ -52,6 +53,7 @@ __all__ = [
     "grouped_matmul",
     "kv_slots",
     "load_gguf",
+    "load_hf",
     "merge_attention",
     "moba_attention",
     "moba_select",

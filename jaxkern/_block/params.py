@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxkern._block import checkpoints
+from jaxkern._checkpoints.tensors import Tensors
 from jaxkern._common import checks
 from jaxkern._weights.weight import Weight
 
@@ -103,19 +104,22 @@ class GatedDeltaNetParams:
         )
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any], tensors: Mapping[str, Any], prefix: str = "") -> Self:
+    def from_hf(cls, config: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, prefix: str = "") -> Self:
         """One layer of a Hugging Face Qwen3.5 or Qwen3-Next checkpoint.
 
         Args:
             config: the contents of `config.json`.
-            tensors: arrays by name. A matrix may also be a `QuantizedWeight`, or in compressed-tensors' INT4 or FP8.
+            tensors: what `load_hf` returns, or the files' own arrays by name, quantised or not.
             prefix: of the layer's names, such as `"model.layers.0."`.
+
+        Raises:
+            ValueError: a tensor is missing or misshapen, or the layer has a tensor or setting that the block lacks.
         """
         return cls(**checkpoints.from_hf(config, tensors, prefix))
 
     @classmethod
-    def from_gguf(cls, metadata: Mapping[str, Any], tensors: Mapping[str, Any], prefix: str = "") -> Self:
-        """One layer of a Qwen3.5 GGUF file, from the results of `load_gguf`. `prefix` is such as `"blk.0."`."""
+    def from_gguf(cls, metadata: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, prefix: str = "") -> Self:
+        """One layer of a Qwen3.5 or Qwen3-Next GGUF file, from `load_gguf`. `prefix` is such as `"blk.0."`."""
         return cls(**checkpoints.from_gguf(metadata, tensors, prefix))
 
     def partition_specs(self, heads: Any) -> Self:

@@ -1,0 +1,1 @@
+"""Checkpoint files and quantisation schemes, read into named arrays and weights."""

@@ -1,0 +1,47 @@
+"""How each quantiser stores a matrix. A scheme is one unit, named in `_METHODS` as `quant_method` names it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from jaxkern._checkpoints.schemes.compressed_tensors import CompressedTensors
+from jaxkern._checkpoints.schemes.fp8 import Fp8
+from jaxkern._checkpoints.schemes.module import Module
+from jaxkern._checkpoints.settings import Settings
+from jaxkern._weights.weight import QuantizedWeight
+
+
+class Scheme(Protocol):
+    def read(self, module: Module) -> QuantizedWeight:
+        """Checks the module's parts against each other and the config, and repacks them."""
+
+
+_METHODS: dict[str, Callable[[Settings], Scheme]] = {
+    "fp8": Fp8.from_config,
+    "compressed-tensors": CompressedTensors.from_config,
+}
+
+
+def of(config: Mapping[str, Any]) -> Scheme | None:
+    """The scheme that a `config.json` declares, if any. One that we cannot read is refused by its name."""
+    try:
+        whole = Settings("config", config)
+        for holder in (whole, whole.section("text_config")):
+            for key in ("quantization_config", "compression_config"):  # The second is compressed-tensors' older name.
+                if holder.get(key, None):
+                    settings = holder.section(key)
+                    return _METHODS[settings.choice("quant_method", _METHODS)](settings)
+    except TypeError as error:  # The fault is the file's, not the caller's.
+        raise ValueError(str(error)) from None
+    return None
+
+
+def read(scheme: Scheme | None, module: Module) -> QuantizedWeight:
+    """A quantised module. With no scheme, the names and shapes of its parts have to leave no doubt."""
+    if scheme is None:
+        if "qweight" in module:
+            raise ValueError(
+                f"the tensor {module.key('qweight')!r} is GPTQ's or AWQ's, and cannot be read without the "
+                "quantization_config of the whole config.json"
+            )
+        scheme = CompressedTensors() if "weight_packed" in module else Fp8()
+    return scheme.read(module)
