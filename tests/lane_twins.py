@@ -163,6 +163,10 @@ def from_quad(x, member):
     return jnp.repeat(x[member::4], 4, 0)
 
 
+def from_pair(x, member):
+    return jnp.repeat(x[member::2], 2, 0)
+
+
 def mma(acc, top, bottom, x, dtype):
     def multiply(acc, *operands):
         top, bottom, x = (words.ravel().view(dtype).astype(np.float32).reshape(4, 8, 32) for words in operands)

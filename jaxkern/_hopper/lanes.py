@@ -146,6 +146,11 @@ def from_quad(x: jax.Array, member: int) -> jax.Array:
     return _elementwise(f"shfl.sync.idx.b32 $0, $1, {member}, 0x1c1f, 0xffffffff;", x.dtype, x, volatile=True)
 
 
+def from_pair(x: jax.Array, member: int) -> jax.Array:
+    """The value that thread `i - i % 2 + member` holds."""
+    return _elementwise(f"shfl.sync.idx.b32 $0, $1, {member}, 0x1e1f, 0xffffffff;", x.dtype, x, volatile=True)
+
+
 def mma(acc: jax.Array, top: jax.Array, bottom: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`acc + W·Xᵀ` in each warp on its own, for W `[16, 32]` and X `[8, 32]`. All are `[128, 4]`.
 
