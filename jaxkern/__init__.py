@@ -20,6 +20,7 @@ from jaxkern._rope.api import ROPE_RESIDUALS, qk_norm_rope
 from jaxkern._weights.api import PROJECTION_RESIDUALS, fused_projections, quantized_matmul
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.gguf_file import load_gguf
+from jaxkern._weights.lora import LoraWeight, trainable
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight
 
@@ -37,6 +38,7 @@ __all__ = [
     "FallbackWarning",
     "GatedDeltaNetParams",
     "GatedDeltaNetState",
+    "LoraWeight",
     "MobaConfig",
     "PagedAttentionConfig",
     "PagedKVCache",
@@ -64,4 +66,5 @@ __all__ = [
     "ragged_gated_delta_net",
     "ragged_gated_delta_rule",
     "routed_experts",
+    "trainable",
 ]

@@ -10,6 +10,34 @@ def fp8_values(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return codes.astype(np.float32) * scales.astype(np.float32).reshape(-1, 1)
 
 
+def fp8_block_values(codes: np.ndarray, scales: np.ndarray, block: tuple[int, int]) -> np.ndarray:
+    """codes `[N, K]`, scales `[⌈N/rows⌉, ⌈K/columns⌉]`, block `(rows, columns)`."""
+    n, k = np.indices(codes.shape)
+    return codes.astype(np.float32) * scales[n // block[0], k // block[1]].astype(np.float32)
+
+
+def nvfp4_values(packed: np.ndarray, scales: np.ndarray, global_scale: np.ndarray) -> np.ndarray:
+    """packed `[N, K/2]`, scales `[N, K/16]`, global_scale `[]`."""
+    n, k = np.indices((len(packed), 2 * packed.shape[1]))
+    code = packed[n, k // 2] >> 4 * (k % 2) & 15
+    value = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)[code & 7] * np.where(code & 8, -1, 1).astype(np.float32)
+    return value * scales[n, k // 16].astype(np.float32) * np.float32(global_scale)
+
+
+def integer_values(
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zero_points: np.ndarray | None,
+    bits: int,
+    group_size: int,
+    group_index: np.ndarray | None,
+) -> np.ndarray:
+    """codes `[N, K]`, scales and zero_points `[N, groups]`, group_index `[K]`."""
+    group = np.arange(codes.shape[1]) // group_size if group_index is None else group_index
+    zero = 2 ** (bits - 1) if zero_points is None else zero_points[:, group].astype(np.int32)
+    return (codes.astype(np.int32) - zero).astype(np.float32) * scales[:, group].astype(np.float32)
+
+
 def int4_values(packed: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None = None) -> np.ndarray:
     """packed `[N, K/8]`, scales `[N, K/group]`, zero_points `[⌈N/8⌉, K/group]`."""
     n, k = np.indices((len(packed), 8 * packed.shape[1]))

@@ -15,10 +15,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._hopper import lane_floats
-from jaxkern._weights import xla
+from jaxkern._weights import compound, xla
 from jaxkern._weights.config import ProjectionConfig
-from jaxkern._weights.formats.grouped import Int4
 from jaxkern._weights.formats.layout import TILE
+from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.mosaic import few_rows, many_rows, route, unpack
 from jaxkern._weights.projection import OPERANDS, Projection, result_count, weights_of
 from jaxkern._weights.weight import QuantizedWeight, Weight, stored
@@ -29,7 +29,7 @@ _OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
 
 def quantized_matmul(
     x: ArrayLike,
-    w: QuantizedWeight | ArrayLike,
+    w: QuantizedWeight | LoraWeight | ArrayLike,
     *,
     implementation: dispatch.Implementation | None = None,
     config: ProjectionConfig | None = None,
@@ -38,7 +38,7 @@ def quantized_matmul(
 
     Args:
         x: `[..., K]`. Its dtype is the result's.
-        w: `[N, K]`, quantised or dense. A quantised weight is frozen: it has no gradient.
+        w: `[N, K]`, quantised or dense, with or without an adapter. A quantised weight is frozen: it has no gradient.
         implementation: "mosaic", "xla", or None for the fastest that applies.
         config: overrides the kernels' heuristics.
 
@@ -53,7 +53,7 @@ def quantized_matmul(
 
 def fused_projections(
     x: ArrayLike,
-    projections: Sequence[Projection | QuantizedWeight | ArrayLike],
+    projections: Sequence[Projection | QuantizedWeight | LoraWeight | ArrayLike],
     *,
     implementation: dispatch.Implementation | None = None,
     config: ProjectionConfig | None = None,
@@ -78,7 +78,14 @@ def fused_projections(
     return _dispatch("fused_projections", x, checked, implementation, config)
 
 
-def _checked_weight(shapes: checks.Shapes, name: str, weight: Any, rows: str) -> Weight:
+def _checked_weight(shapes: checks.Shapes, name: str, weight: Any, rows: str) -> AnyWeight:
+    if not isinstance(weight, LoraWeight):
+        return _checked_base(shapes, name, weight, rows)
+    base = _checked_base(shapes, f"{name}.base", weight.base, rows)
+    return LoraWeight(base, *weight.checked_factors(name))
+
+
+def _checked_base(shapes: checks.Shapes, name: str, weight: Any, rows: str) -> Weight:
     if isinstance(weight, QuantizedWeight):
         shapes.match(name, weight.shape, f"{rows} K")
         return lax.stop_gradient(jax.tree.map(jnp.asarray, weight))
@@ -118,8 +125,8 @@ def _obstacles(x: jax.Array, projections: Sequence[Projection]) -> list[str | No
         found.append(f"K is {x.shape[-1]}, and the kernels need a multiple of 8")
     for projection in projections:
         for codec, _ in map(stored, weights_of(projection)):
-            if isinstance(codec, Int4) and codec.group % 8:
-                found.append(f"an INT4 weight has groups of {codec.group}, and the kernels need a multiple of 8")
+            if (group := codec.scale_run) % 8:
+                found.append(f"an {codec.name} weight has groups of {group}, and the kernels need a multiple of 8")
         floats = [projection.dtype, *(leaf.dtype for leaf in jax.tree.leaves(projection))]
         if any(dtype == jnp.float64 for dtype in floats):
             found.append(f"a projection has float64 in it, and the kernels take {', '.join(lane_floats.DTYPES)}")
@@ -141,6 +148,8 @@ def _split_of(projection: Projection) -> Any:
 
 def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementation: Any, config: Any) -> tuple:
     config = ProjectionConfig() if config is None else checks.instance("config", config, ProjectionConfig)
+    if any(map(compound.is_compound, projections)):
+        return compound.project(x, projections, lambda x, plain: _dispatch(name, x, plain, implementation, config))
     choice = dispatch.choose(name, implementation, *_obstacles(x, projections))
     # On an explicit mesh, one launch splits all its weights alike; those that are split differently get their own.
     groups: dict[Any, list[int]] = {}

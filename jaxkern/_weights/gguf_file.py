@@ -13,9 +13,10 @@ from jax.typing import DTypeLike
 
 from jaxkern._common import checks
 from jaxkern._weights import gguf_header
-from jaxkern._weights.weight import GGUF_TYPES, QuantizedWeight
+from jaxkern._weights.weight import QuantizedWeight
 
 _PROGRESS_BYTES = 256 << 20
+_PACKED_TYPES = ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 _PLAIN_TYPES = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
 
 
@@ -90,7 +91,7 @@ def _choose(path: str, tensors: list[Any], names: Any) -> list[Any]:
 
 
 def _stays_packed(tensor: Any) -> bool:
-    return tensor.tensor_type.name in GGUF_TYPES and tensor.data.ndim >= 2 and tensor.data.size > 0
+    return tensor.tensor_type.name in _PACKED_TYPES and tensor.data.ndim >= 2 and tensor.data.size > 0
 
 
 def _load(tensor: Any, dequantize: Callable[..., np.ndarray], dense_dtype: DTypeLike) -> Any:

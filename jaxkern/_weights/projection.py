@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern._weights.lora import AnyWeight
 from jaxkern._weights.weight import Weight
 
 # Each epilogue's operands, with their axes: B for x's leading axes and N for the outputs.
@@ -30,12 +31,12 @@ class Projection:
         Projection(w_gate, w_up)
 
     Attributes:
-        weight, up: `[N, K]`, each a `QuantizedWeight` or a dense array.
+        weight, up: `[N, K]`, each a `QuantizedWeight`, a `LoraWeight` or a dense array.
         dtype: of the results; by default that of `x`. Until they are stored, they are float32.
     """
 
-    weight: Weight
-    up: Weight | None = None
+    weight: AnyWeight
+    up: AnyWeight | None = None
     _: dataclasses.KW_ONLY
     dtype: DTypeLike | None = dataclasses.field(default=None, metadata={"static": True})
     epilogue: str | None = dataclasses.field(default=None, metadata={"static": True})
@@ -67,6 +68,11 @@ class Projection:
 
 
 def weights_of(projection: Projection) -> list[Weight]:
+    """Its one or two weights, where `compound` has taken any adapters off."""
+    return cast(list[Weight], given_weights(projection))
+
+
+def given_weights(projection: Projection) -> list[AnyWeight]:
     return [projection.weight] if projection.up is None else [projection.weight, projection.up]
 
 

@@ -39,7 +39,12 @@ def project(x: jax.Array, projections: Sequence[Projection], multiply: Multiply 
 
 
 def _project(x: jax.Array, projection: Projection, multiply: Multiply) -> list[jax.Array]:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
     products = [multiply(x, weight, product_dtype(projection, x.dtype)) for weight in weights_of(projection)]
+    return epilogue(projection, products, x.dtype)
+
+
+def epilogue(projection: Projection, products: Sequence[jax.Array], x_dtype: DTypeLike) -> list[jax.Array]:
+    """A projection's results from its products, which have its `product_dtype`."""
+    wide = jnp.promote_types(x_dtype, jnp.float32)
     results = finish(projection.epilogue, products, [operand.astype(wide) for operand in projection.operands])
     return [result.astype(projection.dtype) for result in results]

@@ -11,12 +11,20 @@ from jaxkern._weights import samples
 from jaxkern._weights.weight import GGUF_TYPES
 from reference import projections as reference
 
+_DEFINITIONS = {
+    "FP8": reference.fp8_values,
+    "FP8_BLOCKS": reference.fp8_block_values,
+    "INT4": reference.int4_values,
+    "INT4_ZP": reference.int4_values,
+    "NVFP4_GLOBAL": reference.nvfp4_values,
+}
+
 
 def values(format, *sources):
     if format in GGUF_TYPES:
         gguf = pytest.importorskip("gguf")
         return gguf.dequantize(sources[0], gguf.GGMLQuantizationType[format])
-    return reference.fp8_values(*sources) if format == "FP8" else reference.int4_values(*sources)
+    return _DEFINITIONS.get(format, reference.integer_values)(*sources)
 
 
 def normal(seed, *shape, dtype="bfloat16", scale=1.0):
@@ -26,7 +34,7 @@ def normal(seed, *shape, dtype="bfloat16", scale=1.0):
 @functools.cache
 def weight(format, rows, columns, seed=0, group=128):
     """A weight and its float32 values. A dtype's name for `format` gives a dense one."""
-    if format not in samples.FORMATS:
+    if format not in samples.ALL_FORMATS:
         dense = normal(1000 + seed, rows, columns, dtype=format, scale=columns**-0.5)
         return jnp.asarray(dense), dense.astype(np.float32)
     sources = samples.sources(format, rows, columns, seed=seed, group=group)

@@ -17,14 +17,17 @@ ROWS, COLUMNS = 24, 1280
 @pytest.mark.parametrize("format", GGUF_TYPES)
 def test_random_blocks_equal_the_gguf_package(format):
     """Every bit is random, so the factors have both signs and are subnormal too."""
-    data, _ = samples.sources(format, ROWS, COLUMNS)
+    columns = COLUMNS - GGUF_TYPES[format][1] % 256  # Where it can, a row ends within a block of 256.
+    data, _ = samples.sources(format, ROWS, columns)
     blocks = np.random.default_rng(1).integers(0, 256, data.shape, np.uint8).reshape(-1, GGUF_TYPES[format][2])
     for start in samples.FACTORS[format]:
         blocks[blocks[:, start + 1] & 0x7C == 0x7C, start + 1] &= 0x83  # Not finite: make it subnormal.
     data = blocks.reshape(data.shape)
     w = QuantizedWeight.from_gguf(data, format)
-    assert (w.shape, w.format, w.dequantize().dtype) == ((ROWS, COLUMNS), format, jnp.float32)
-    np.testing.assert_array_equal(w.dequantize(), cases.values(format, data))
+    assert (w.shape, w.format, w.dequantize().dtype) == ((ROWS, columns), format, jnp.float32)
+    with np.errstate(over="ignore"):  # MXFP4's largest scales overflow, and its smallest give subnormal values.
+        got, want = np.asarray(w.dequantize()), cases.values(format, data)
+    np.testing.assert_array_equal(got, np.where((np.abs(want) < np.finfo(np.float32).tiny) & (got == 0), 0, want))
 
 
 def test_every_fp8_code():
@@ -60,20 +63,21 @@ def test_codes_of_any_width_and_shape_round_trip(bits):
     np.testing.assert_array_equal(got, np.pad(codes, [(0, a - b) for a, b in zip(got.shape, codes.shape, strict=True)]))
 
 
-@pytest.mark.parametrize("format", samples.FORMATS)
+@pytest.mark.parametrize("format", [format for format in samples.ALL_FORMATS if format != "INT4_ORDER"])
 def test_stays_within_a_tenth_of_the_files_size(format):
-    for columns, group in ((4096, 128), (768, 32)):
+    for columns, group in ((4096, 128), (768, 128 if format == "FP8_BLOCKS" else 32)):
         sources = samples.sources(format, 32, columns, group=group)
         w = jax.eval_shape(lambda sources=sources: samples.build(format, *sources))
         assert w.nbytes <= 1.1 * sum(x.nbytes for x in sources if isinstance(x, np.ndarray))
 
 
-@pytest.mark.parametrize("format", ["Q5_K", "Q8_0", "FP8", "INT4_ZP"])
+@pytest.mark.parametrize("format", ["Q5_K", "Q8_0", "FP8", "INT4_ZP", "Q2_K", "NVFP4_GLOBAL", "INT4_ORDER"])
 def test_take(format):
     w, values = cases.weight(format, ROWS, COLUMNS)
     rows = np.array([[23, 0, 8, 8], [15, -1, 24, 2**32]])
     inside = (rows >= 0) & (rows < ROWS)
     np.testing.assert_array_equal(w.take(rows), np.where(inside[..., None], values[rows % ROWS], 0))
+    assert (w.take([]).shape, w.take([[], []]).shape, w.take(()).dtype) == ((0, COLUMNS), (2, 0, COLUMNS), jnp.float32)
 
 
 def test_take_decodes_nothing_else():
@@ -131,7 +135,7 @@ BYTES, CODES, PACKED = zeros(4, 144, dtype="uint8"), zeros(4, 8, dtype="float8_e
 @pytest.mark.parametrize(
     ("constructor", "args", "error", "message"),
     [
-        ("from_gguf", (BYTES, "Q4_0"), ValueError, "format is 'Q4_0'; it should be one of Q3_K"),
+        ("from_gguf", (BYTES, "IQ2_S"), ValueError, "format is 'IQ2_S'; it should be one of Q2_K"),
         ("from_gguf", (BYTES, "Q5_K"), ValueError, r"data has shape \(4, 144\).*176 bytes"),
         ("from_gguf", (BYTES[0], "Q4_K"), ValueError, "data has shape"),
         ("from_gguf", (BYTES[:0], "Q4_K"), ValueError, "at least one row"),

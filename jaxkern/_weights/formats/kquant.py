@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._hopper import lane_floats, lanes
 from jaxkern._weights.formats import base, layout
-from jaxkern._weights.formats.base import Arrays, Cursor, Fragments, split_bits
+from jaxkern._weights.formats.base import Arrays, Cursor, Fragments, planes, split_bits
 
 type _Terms = Iterator[list[jax.Array]]
 """For each step, the row pair's packed scales and, if there are mins, its packed offsets."""
@@ -45,9 +45,38 @@ class KQuant(base.Coded):
         """From a GGUF file's `uint8 [N, blocks, block bytes]`."""
         rows, count, _ = blocks.shape
         codes, scales, factors = _PARSERS[self.bits](blocks.reshape(rows * count, -1))
+        return self._pack(rows, codes, scales, base.as_float16(factors.reshape(rows * count, -1, 2)))
+
+    def quantize(self, dense: jax.Array) -> Arrays:
+        """From float32 `[N, K]`. Each level is rounded against the stored values of the level above it."""
+        if not self.has_mins:
+            x, top = dense.reshape(-1, 16, 16), 128 if self.bits == 6 else 32
+            steps = base.extreme(x)[..., 0] / -self.middle
+            d = base.rounded(base.extreme(steps) / -top, jnp.float16)
+            scales = base.nearest(steps, d, -top, top - 1)
+            codes = base.nearest(x, (d.astype(jnp.float32) * scales)[..., None], -self.middle, self.middle - 1)
+            return self._pack(
+                len(dense), codes + self.middle, _by_half_step(scales.astype(jnp.int8).view(jnp.uint8)), d
+            )
+
+        def in_six_bits(values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+            factor = base.rounded(base.largest(values, 1) / 63, jnp.float16)
+            # Rounded up, so that the codes still span their group.
+            levels = base.nearest(values + factor.astype(jnp.float32) * 0.49, factor, 0, 63)
+            return factor, levels, factor.astype(jnp.float32) * levels
+
+        x, top = dense.reshape(-1, layout.STEPS, layout.STEP), 2**self.bits - 1
+        dmin, mins, offsets = in_six_bits(jnp.maximum(base.largest(-x), 0))
+        d, scales, steps = in_six_bits((base.largest(x) + offsets) / top)
+        bytes_ = jnp.concatenate([scales, mins], 1).astype(jnp.uint8)
+        return self._pack(len(dense), base.nearest(x + offsets, steps, 0, top), bytes_, jnp.concatenate([d, dmin], 1))
+
+    def _pack(self, rows: int, codes: jax.Array, scales: jax.Array, factors: jax.Array) -> Arrays:
+        """From each block's codes, scale bytes and factors."""
+        count = len(codes) // rows
         scales = jnp.moveaxis(layout.to_pairs(scales.reshape(rows, count, 2 * layout.STEPS)), 3, 4)
-        factors = layout.to_pairs(base.as_float16(factors.reshape(rows, count, -1, 2)))
-        packed = layout.pack_codes(codes.reshape(rows, -1), self.bits)
+        factors = layout.to_pairs(factors.reshape(rows, count, -1))
+        packed = layout.pack_codes(codes.reshape(rows, -1).astype(jnp.uint8), self.bits)
         return packed, scales.reshape(*scales.shape[:3], -1), factors.reshape(*factors.shape[:3], -1)
 
     def decode(self, arrays: Arrays) -> jax.Array:
@@ -73,28 +102,22 @@ class KQuant(base.Coded):
             bytes_ = [lanes.load(scales, (at.tile, pair * 32, i), 16, exists) for i in (0, 16)]
         else:
             bytes_ = [lanes.load(scales, (at.tile, pair * 32 + (at.lane & 2) * 8, 0), 16, exists)]
-        floats = lane_floats.load_words(factors, (at.tile, pair * factors.shape[-1], 0), factors.shape[-1], exists)
-        return bytes_, floats
+        return bytes_, base.block_factors(factors, at)
 
-    def unpack(self, fetched: Any, dtype: DTypeLike) -> Fragments:
+    def unpack(self, fetched: Any, dtype: DTypeLike, gains: base.Gains = None) -> Fragments:
         words, (bytes_, floats) = fetched
         factors = lane_floats.widen(floats, jnp.float16)
+        if gains is not None:
+            factors = [factor * gains[2 * i // len(factors)] for i, factor in enumerate(factors)]
         terms = (self._scales_and_offsets if self.has_mins else _scales)(bytes_, factors, dtype)
         zero = base.biased(self.middle, dtype)
-
-        def row(step: int, half: int, packed: Sequence[jax.Array]) -> jax.Array:
-            scale, *offset = (lanes.repeat(term, half) for term in packed)
-            return lanes.multiply(
-                base.code_values(words, self.bits, 2 * step + half, zero, dtype), scale, dtype, *offset
-            )
-
-        return ((row(step, 0, packed), row(step, 1, packed)) for step, packed in enumerate(terms))
+        return base.scale_steps(lambda code: base.code_values(words, self.bits, code, zero, dtype), terms, dtype)
 
     def _scales_and_offsets(self, bytes_: Arrays, factors: Sequence[jax.Array], dtype: DTypeLike) -> _Terms:
         """Each of a row pair's four threads works out two steps, and hands them to the others."""
 
         def both(odd: int, half: int) -> tuple[jax.Array, jax.Array]:
-            scale, minimum = (factors[2 * half + i] * _signed_byte(bytes_[i], 2 * odd + half) for i in range(2))
+            scale, minimum = (factors[2 * half + i] * base.signed_byte(bytes_[i], 2 * odd + half) for i in range(2))
             # Measured from the middle code, both terms are as small as the weights, and so are their roundings.
             return scale, scale * self.middle - minimum
 
@@ -107,7 +130,7 @@ def _scales(bytes_: Arrays, factors: Sequence[jax.Array], dtype: DTypeLike) -> _
     words = [lanes.columns(part) for part in bytes_]
 
     def scale(word: jax.Array, odd: int) -> jax.Array:
-        top, bottom = (factors[half] * _signed_byte(word, 2 * odd + half) for half in range(2))
+        top, bottom = (factors[half] * base.signed_byte(word, 2 * odd + half) for half in range(2))
         return lanes.pack(top, bottom, dtype)
 
     for step in range(layout.STEPS):
@@ -115,18 +138,8 @@ def _scales(bytes_: Arrays, factors: Sequence[jax.Array], dtype: DTypeLike) -> _
         yield [lanes.stack([first, first, *second, *second]) if second else first]
 
 
-def _signed_byte(words: jax.Array, index: int) -> jax.Array:
-    # Not a bitcast: Mosaic lowers one between integers of one width to nothing, and the value stays unsigned.
-    return (words.astype(jnp.int32) << 24 - 8 * index >> 24).astype(jnp.float32)
-
-
 # Each parser takes `uint8 [blocks, bytes]` to its 256 codes, its 16 scale bytes and its factors' bytes.
 type _Parsed = tuple[jax.Array, jax.Array, jax.Array]
-
-
-def _planes(x: jax.Array, bits: int, run: int) -> jax.Array:
-    """GGUF gives each `run` of bytes its lowest fields first, then the next fields, and so on."""
-    return split_bits(x.reshape(len(x), -1, run), bits, -2).reshape(len(x), -1)
 
 
 def _by_half_step(scales: jax.Array) -> jax.Array:
@@ -140,20 +153,20 @@ def _scales_and_mins(x: jax.Array) -> jax.Array:
 
 
 def _parse_q3(x: jax.Array) -> _Parsed:
-    scales = (_planes(x[:, 96:104], 4, 8) | _planes(x[:, 104:108], 2, 4) << 4) - jnp.uint8(32)
-    return _planes(x[:, 32:96], 2, 32) | _planes(x[:, :32], 1, 32) << 2, _by_half_step(scales), x[:, 108:]
+    scales = (planes(x[:, 96:104], 4, 8) | planes(x[:, 104:108], 2, 4) << 4) - jnp.uint8(32)
+    return planes(x[:, 32:96], 2, 32) | planes(x[:, :32], 1, 32) << 2, _by_half_step(scales), x[:, 108:]
 
 
 def _parse_q4(x: jax.Array) -> _Parsed:
-    return _planes(x[:, 16:], 4, 32), _scales_and_mins(x[:, 4:16]), x[:, :4]
+    return planes(x[:, 16:], 4, 32), _scales_and_mins(x[:, 4:16]), x[:, :4]
 
 
 def _parse_q5(x: jax.Array) -> _Parsed:
-    return _planes(x[:, 48:], 4, 32) | _planes(x[:, 16:48], 1, 32) << 4, _scales_and_mins(x[:, 4:16]), x[:, :4]
+    return planes(x[:, 48:], 4, 32) | planes(x[:, 16:48], 1, 32) << 4, _scales_and_mins(x[:, 4:16]), x[:, :4]
 
 
 def _parse_q6(x: jax.Array) -> _Parsed:
-    return _planes(x[:, :128], 4, 64) | _planes(x[:, 128:192], 2, 32) << 4, _by_half_step(x[:, 192:208]), x[:, 208:]
+    return planes(x[:, :128], 4, 64) | planes(x[:, 128:192], 2, 32) << 4, _by_half_step(x[:, 192:208]), x[:, 208:]
 
 
 _PARSERS: dict[int, Callable[[jax.Array], _Parsed]] = {3: _parse_q3, 4: _parse_q4, 5: _parse_q5, 6: _parse_q6}

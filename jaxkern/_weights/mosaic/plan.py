@@ -17,7 +17,6 @@ MAX_PANELS = 2
 SPAN = lanes.WARPS * BLOCK  # The columns that a warpgroup takes in one turn.
 
 _MAX_TEAMS = 3  # They leave each thread 168 registers.
-_SLOWER_IN_THREES = ("Q3_K", "INT4")  # Formats that gain nothing from units of three slabs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,8 @@ def plan(rows: int, columns: int, projections: Sequence[Projection], config: Pro
     packed = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
     fills_one_wave = len(weights) == 1 and (panels, passes, strands) == (2, 1, 2) and 4 < slabs_per_sm <= 6
     overridden = config.slabs or config.warpgroups
-    if fills_one_wave and not overridden and any(weight.format not in _SLOWER_IN_THREES for weight in packed):
+    # Codes under 4 bits gain nothing from units of three slabs, and a format with room for the queue gains more there.
+    if fills_one_wave and not overridden and any(w.codec.bits >= 4 and not w.codec.few_registers for w in packed):
         # With two panels the reads of x weigh most, and three slabs share them. Two teams cap the registers at 128.
         return Plan(panels, passes, slabs=3, strands=strands, warpgroups=2, teams=2)
     # A second wave of blocks costs a third more, and registers may leave room for only four on an SM.
@@ -61,7 +61,7 @@ def plan(rows: int, columns: int, projections: Sequence[Projection], config: Pro
     chosen = Plan(panels, passes, slabs, strands, min(warpgroups, strands))
     # Wider codes keep memory busy as they are. With a second panel, the queue leaves room for only three blocks on an
     # SM, and a second strand's sums take most formats past 128 registers.
-    has_room = panels == 1 or (fills_one_wave and any(weight.format == "INT4" for weight in packed))
+    has_room = panels == 1 or (fills_one_wave and any(weight.codec.few_registers for weight in packed))
     if has_room and (slabs, chosen.warpgroups) == (2, 1) and any(weight.codec.bits <= 4 for weight in packed):
         chosen = dataclasses.replace(chosen, queued=True)
     elif (len(weights), panels, chosen.warpgroups) == (1, 2, 1):

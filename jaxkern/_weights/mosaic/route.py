@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from jaxkern._common import device
 from jaxkern._hopper import tiles
 from jaxkern._weights.config import ProjectionConfig
-from jaxkern._weights.formats.grouped import Int4
 from jaxkern._weights.formats.layout import BLOCK, STEP, TILE
 from jaxkern._weights.mosaic.plan import MAX_PANELS, PANEL
 from jaxkern._weights.projection import Projection, product_dtype, weights_of
@@ -85,7 +84,7 @@ def _times(x: jax.Array, weight: Weight, dtype: DTypeLike) -> dict[Tiling | None
     if not isinstance(weight, QuantizedWeight):
         return {None: dense}
     times: dict[Tiling | None, float] = {None: dense + 1 + outputs * columns * 0.85e-6}
-    whole_steps = columns % STEP == 0 and not (isinstance(weight.codec, Int4) and weight.codec.group % STEP)
+    whole_steps = columns % STEP == 0 and weight.codec.scale_run % STEP == 0
     # TMA wants rows of whole 16 bytes. float32 goes out by plain stores, which have 32-bit offsets and are not hidden.
     if whole_steps and (result_bytes < 2**31 if wide else outputs % 8 == 0):
         for tile, block_time in _BLOCK_TIMES.items():
