@@ -109,7 +109,7 @@ def _load(scheme: schemes.Scheme | None, name: str, parts: dict[str, np.ndarray]
     if list(parts) != [name]:
         stored = module.Module(name, parts)
         weight = schemes.read(scheme, stored)
-        if left := unaccounted(parts.keys() - stored.used, "", [module.ACTIVATION_SCALES]):
+        if left := unaccounted(parts.keys() - stored.used.keys(), "", [module.ACTIVATION_SCALES]):
             raise ValueError(f"{listing(sorted(left))} is no part of the scheme that {name!r} is stored in")
         return weight
     array = parts[name]

@@ -1,38 +1,36 @@
-"""Splits, reorders and stacks matrices, packed or dense, without decoding them."""
+"""Splits and stacks the matrices that a loader may meet: dense, packed, or under an adapter."""
 
-import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._weights.formats.layout import TILE
-from jaxkern._weights.weight import QuantizedWeight, Weight
+from jaxkern._weights import weight as packed
+from jaxkern._weights.lora import AnyWeight, LoraWeight
+from jaxkern._weights.weight import QuantizedWeight
 
 
-def pick(weight: Weight, rows: np.ndarray) -> Weight:
+def pick(weight: AnyWeight, rows: np.ndarray) -> AnyWeight:
     """These rows of `[..., N, K]`. Whole tiles of a quantised weight stay packed; other rows are decoded exactly."""
-    rows = rows.ravel()
-    if np.array_equal(rows, np.arange(weight.shape[-2])):
-        return weight
-    if not isinstance(weight, QuantizedWeight):
-        return weight[..., rows, :]
-    tiles = rows[::TILE] // TILE
-    if not np.array_equal(rows, (tiles[:, None] * TILE + np.arange(TILE)).ravel()):
-        return weight.take(rows)
-    index = (*[slice(None)] * (weight.ndim - 2), tiles)
-    return dataclasses.replace(jax.tree.map(lambda x: x[index], weight), fill=(0, weight.fill[1]))
+    if isinstance(weight, LoraWeight):
+        return LoraWeight(packed.select_rows(weight.base, rows), weight.a, weight.b[..., rows.ravel(), :])
+    return packed.select_rows(weight, rows)
 
 
-def stack(weights: Mapping[str, Weight]) -> Weight:
+def stack(weights: Mapping[str, Any]) -> AnyWeight:
     """Named matrices of one shape, along a new first axis. They have to be stored alike."""
-    form = lambda weight: (jax.tree.structure(weight), [x.shape for x in jax.tree.leaves(weight)])
-    kind = lambda weight: weight.codec if isinstance(weight, QuantizedWeight) else "dense"
     (first, model), *others = weights.items()
     for name, weight in others:
-        if form(weight) != form(model):
-            raise ValueError(
-                f"{name} ({kind(weight)}) is not stored like {first} ({kind(model)}), so they cannot stack"
-            )
+        if _form(weight) != _form(model):
+            raise ValueError(f"{name} ({_form(weight)}) is not stored like {first} ({_form(model)}); they cannot stack")
+    if isinstance(model, QuantizedWeight):
+        return packed.stack(list(weights.values()))
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights.values())
+
+
+def _form(weight: AnyWeight) -> str:
+    if isinstance(weight, LoraWeight):
+        return f"{_form(weight.base)} under an adapter of rank {weight.b.shape[-1]}"
+    return f"{weight.codec} in {len(weight.arrays)} arrays" if isinstance(weight, QuantizedWeight) else "dense"

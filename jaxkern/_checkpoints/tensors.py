@@ -11,7 +11,8 @@ from jaxkern._checkpoints import rows, schemes
 from jaxkern._checkpoints.schemes.module import ACTIVATION_SCALES, Module, refuse_bare_codes
 from jaxkern._checkpoints.settings import listing, unaccounted
 from jaxkern._common import checks
-from jaxkern._weights.weight import QuantizedWeight, Weight
+from jaxkern._weights.lora import AnyWeight, LoraWeight
+from jaxkern._weights.weight import QuantizedWeight
 
 # For `finish`. They calibrate a quantised KV cache, and a 16-bit cache does not need them.
 KV_SCALES = r"(.*\.)?[qkv]_(scale|zero_point|global_scale)|(.*\.)?[kv]_proj\.[kv]_bias"
@@ -59,18 +60,18 @@ class Tensors:
         """A dense tensor of floats."""
         return self._floats(name, self.get(name), shape)
 
-    def matrix(self, module: str, *shape: int) -> Weight:
+    def matrix(self, module: str, *shape: int) -> AnyWeight:
         """`module.weight`, dense or in any scheme."""
         return self._weight(f"{module}.weight", shape)
 
-    def experts(self, module: str, count: int, inner: int, hidden: int) -> tuple[Weight, Weight, Weight]:
+    def experts(self, module: str, count: int, inner: int, hidden: int) -> tuple[AnyWeight, AnyWeight, AnyWeight]:
         """The gate, up and down stacks of Hugging Face's `module`, whether it holds them fused or one by one."""
         if f"{module}.gate_up_proj" in self:
             both = self._weight(f"{module}.gate_up_proj", (count, 2 * inner, hidden))
             gate, up = (rows.pick(both, half) for half in np.arange(2 * inner).reshape(2, inner))
             return gate, up, self._weight(f"{module}.down_proj", (count, hidden, inner))
 
-        def stacked(part: str, *shape: int) -> Weight:
+        def stacked(part: str, *shape: int) -> AnyWeight:
             names = (f"{module}.{expert}.{part}_proj" for expert in range(count))
             return rows.stack({self.prefix + name: self.matrix(name, *shape) for name in names})
 
@@ -96,10 +97,11 @@ class Tensors:
         refuse_bare_codes(self.prefix + name, array)
         return checks.Shapes().floats(self.prefix + name, array, " ".join(map(str, shape)))
 
-    def _weight(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def _weight(self, name: str, shape: tuple[int, ...]) -> AnyWeight:
+        weight: AnyWeight
         if (module := self._module(name)).is_quantized:
             weight = self._ledger.repack(module)
-        elif not isinstance(weight := self.get(name), QuantizedWeight):
+        elif not isinstance(weight := self.get(name), QuantizedWeight | LoraWeight):
             return self._floats(name, weight, shape)
         checks.Shapes().match(module.name, weight.shape, " ".join(map(str, shape)))
         return weight
@@ -119,5 +121,5 @@ class _Ledger:
 
     def repack(self, module: Module) -> QuantizedWeight:
         weight = schemes.read(self.scheme, module)
-        self.read |= module.used
+        self.read.update(module.used)
         return weight

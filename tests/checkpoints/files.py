@@ -4,10 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pytest
-
-safetensors = pytest.importorskip("safetensors.numpy")
-pytest.importorskip("huggingface_hub")
+import safetensors.numpy
 
 DATA = Path(__file__).parent / "data"
 INDEX = "model.safetensors.index.json"
@@ -25,7 +22,7 @@ def write(folder, tensors, config=None, shards=1):
     places = {name: files[i % shards] for i, name in enumerate(tensors)}
     for file in files:
         own = {name: np.array(x, order="C") for name, x in tensors.items() if places[name] == file}
-        safetensors.save_file(own, folder / file, metadata={"format": "pt"})
+        safetensors.numpy.save_file(own, folder / file, metadata={"format": "pt"})
     if shards > 1:
         (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
     return folder

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+from jaxkern._checkpoints.schemes.awq import Awq
 from jaxkern._checkpoints.schemes.compressed_tensors import CompressedTensors
 from jaxkern._checkpoints.schemes.fp8 import Fp8
+from jaxkern._checkpoints.schemes.gptq import Gptq
+from jaxkern._checkpoints.schemes.modelopt import ModelOpt
 from jaxkern._checkpoints.schemes.module import Module
 from jaxkern._checkpoints.settings import Settings
 from jaxkern._weights.weight import QuantizedWeight
@@ -17,7 +20,11 @@ class Scheme(Protocol):
 
 _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": Fp8.from_config,
+    "fbgemm_fp8": Fp8.from_config,
     "compressed-tensors": CompressedTensors.from_config,
+    "gptq": Gptq.from_config,
+    "awq": Awq.from_config,
+    "modelopt": ModelOpt.from_config,
 }
 
 
@@ -29,6 +36,8 @@ def of(config: Mapping[str, Any]) -> Scheme | None:
             for key in ("quantization_config", "compression_config"):  # The second is compressed-tensors' older name.
                 if holder.get(key, None):
                     settings = holder.section(key)
+                    if "quant_method" not in settings and "quantization" in whole:
+                        raise ValueError("its weights are quantised by MLX, which is not supported")
                     return _METHODS[settings.choice("quant_method", _METHODS)](settings)
     except TypeError as error:  # The fault is the file's, not the caller's.
         raise ValueError(str(error)) from None
@@ -43,5 +52,5 @@ def read(scheme: Scheme | None, module: Module) -> QuantizedWeight:
                 f"the tensor {module.key('qweight')!r} is GPTQ's or AWQ's, and cannot be read without the "
                 "quantization_config of the whole config.json"
             )
-        scheme = CompressedTensors() if "weight_packed" in module else Fp8()
+        scheme = ModelOpt([], has_nvfp4=True) if "weight_scale_2" in module else CompressedTensors()
     return scheme.read(module)

@@ -1,12 +1,15 @@
 """The tensors that together store one quantised matrix."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxkern._common import checks
+from jaxkern._weights.formats.base import split_bits
+from jaxkern._weights.weight import QuantizedWeight
 
 # Any of these beside a module's `weight`, or in its place, marks the module as quantised.
 _MARKS = (
@@ -32,7 +35,7 @@ class Module:
 
     def __init__(self, name: str, tensors: Mapping[str, Any]) -> None:
         self.name, self._tensors = name, tensors
-        self.used: set[str] = set()
+        self.used: dict[str, Any] = {}
 
     def key(self, part: str) -> str:
         if self.name.rpartition(".")[2] == "weight":
@@ -51,8 +54,7 @@ class Module:
         key = self.key(part)
         if part not in self:
             raise ValueError(f"the tensor {key!r} is missing")
-        self.used.add(key)
-        array = self._tensors[key]
+        array = self.used[key] = self.used[key] if key in self.used else self._tensors[key]  # It may read a file.
         if not isinstance(array, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"{key} is {type(array).__name__}; beside a scale it should be an array of stored codes")
         if dtypes is not None and array.dtype.name not in dtypes:
@@ -67,7 +69,29 @@ class Module:
         array = self.read(part, checks.FLOATS)
         if array.size != 1:
             raise ValueError(f"{self.key(part)} has shape {array.shape}; it should hold one number")
+        if not isinstance(array, jax.core.Tracer) and not 0 < array.item() < np.inf:
+            raise ValueError(f"{self.key(part)} is {array.item()}; it should be finite and positive")
         return array.reshape(()).astype(np.float32)
+
+    def nvfp4(self, part: str, global_scale: Any) -> QuantizedWeight:
+        """Pairs of e2m1 codes, with an e4m3 `weight_scale` for each 16."""
+        pairs = self.read(part, ["uint8"], "N K/2")
+        scales = self.read("weight_scale", ["float8_e4m3fn"], f"{len(pairs)} {pairs.shape[1] // 8}")
+        return self.build(QuantizedWeight.from_nvfp4, pairs, scales, global_scale)
+
+    def build(self, constructor: Callable[..., QuantizedWeight], *args: Any, **options: Any) -> QuantizedWeight:
+        """Calls it, and adds the matrix's name to any error."""
+        try:
+            return constructor(*args, **options)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{self.name}: {error}") from None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def unpack(words: Any, bits: int) -> jax.Array:
+    """The uint8 fields of 32-bit words `[rows, words]`, lowest first."""
+    return split_bits(words.view(np.uint32), bits, -1).astype(np.uint8).reshape(len(words), -1)
 
 
 def group(names: Collection[str], *, quantized: bool) -> dict[str, list[str]]:
