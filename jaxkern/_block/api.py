@@ -14,6 +14,7 @@ from jaxkern._common import checks, dispatch
 from jaxkern._common.dispatch import Implementation
 from jaxkern._delta_rule import api as delta_rule
 from jaxkern._delta_rule import split
+from jaxkern._weights.lora import LoraWeight
 from jaxkern._weights.weight import QuantizedWeight
 
 
@@ -108,7 +109,9 @@ def _params(shapes: checks.Shapes, params: Any) -> GatedDeltaNetParams:
 
     def check(name: str, pattern: str) -> None:
         value = getattr(params, name)
-        if isinstance(value, QuantizedWeight) and name.endswith("proj"):
+        if isinstance(value, QuantizedWeight | LoraWeight) and name.endswith("proj"):
+            if isinstance(value, LoraWeight):
+                value.checked_factors(f"params.{name}")
             shapes.match(f"params.{name}", value.shape, pattern)
         else:
             value = fields[name] = shapes.floats(f"params.{name}", value, pattern)

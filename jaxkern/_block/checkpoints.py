@@ -12,7 +12,7 @@ from jax import Array
 from jaxkern._checkpoints.rows import pick
 from jaxkern._checkpoints.settings import Settings
 from jaxkern._checkpoints.tensors import Tensors
-from jaxkern._weights.weight import QuantizedWeight, Weight
+from jaxkern._weights.lora import AnyWeight
 
 # What a layer holds besides this block: its MLP or experts, their norm, and a draft layer's own tensors.
 _OTHER_HF_TENSORS = (r"mlp\..*", r"post_attention_layernorm\..*")
@@ -53,11 +53,11 @@ class _Sizes:
         return np.split(np.arange(self.channels), [self.keys, 2 * self.keys])
 
 
-def _projections(parts: str, weight: Weight, rows: list[np.ndarray]) -> dict[str, Weight]:
+def _projections(parts: str, weight: AnyWeight, rows: list[np.ndarray]) -> dict[str, AnyWeight]:
     return {f"{part}_proj": pick(weight, own) for part, own in zip(parts, rows, strict=True)}
 
 
-def _interleaved(found: Tensors, module: str, parts: str, sizes: _Sizes) -> dict[str, Weight]:
+def _interleaved(found: Tensors, module: str, parts: str, sizes: _Sizes) -> dict[str, AnyWeight]:
     """Splits one of Qwen3-Next's matrices, which keep each key head's rows of all their parts together."""
     totals = dict(q=sizes.keys, k=sizes.keys, v=sizes.values, z=sizes.values, b=sizes.heads, a=sizes.heads)
     widths = [totals[part] // sizes.key_heads for part in parts]
@@ -143,15 +143,16 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors,
     else:
         fields["b_proj"] = pick(found.matrix("ssm_beta", heads, hidden), order)
         fields["a_proj"] = pick(found.matrix("ssm_alpha", heads, hidden), order)
-    packed = isinstance(out_proj, QuantizedWeight)
+    if tiled and isinstance(out_proj, Array):
+        out_proj, tiled = out_proj[:, channels], False
     fields |= _taps(sizes, found.array("ssm_conv1d.weight", sizes.channels, sizes.width), rows)
     fields |= {
         "input_norm": found.array("attn_norm.weight", hidden),
         "a_log": jnp.log(rates)[order],
         "dt_bias": _wide(found.array("ssm_dt" if "ssm_dt" in found else "ssm_dt.bias", heads))[order],  # Ollama's.
         "out_norm": found.array("ssm_norm.weight", sizes.value),
-        "out_proj": out_proj[:, channels] if tiled and not packed else out_proj,
-        "tiled_out": tiled and packed,
+        "out_proj": out_proj,
+        "tiled_out": tiled,
     }
     found.finish(skip=_OTHER_GGUF_TENSORS)
     return fields

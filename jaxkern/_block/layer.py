@@ -19,10 +19,12 @@ from jaxkern._common.masking import only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._weights.api import fused_projections, quantized_matmul
+from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 _SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",))
+_SHARDED_LORA_OUT = Layout({**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."}, ("B .",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,26 +67,34 @@ def _few_rows(weight: Weight) -> int:
     return 96 if isinstance(weight, QuantizedWeight) or weight.size <= 2**20 else 16
 
 
+def _sum_over_heads(options: Options, out: Array, weight: AnyWeight) -> Array:
+    """Each device multiplies its own heads, and the products are summed. An adapter's `b` is whole on each."""
+    matmul = lambda x, w: (quantized_matmul(x, w, implementation=options.projections),)
+    if not isinstance(weight, LoraWeight):
+        return transforms.portable(matmul, _SHARDED_OUT, out, weight)[0]
+    adapted = lambda x, base, a, b: matmul(x, LoraWeight(base, a, b))
+    return transforms.portable(adapted, _SHARDED_LORA_OUT, out, weight.base, weight.a, weight.b)[0]
+
+
 def _finish(options: Options, params: Params, x: Array, out: Array, z: Array, live: Array | None = None) -> Array:
     """Steps 6 and 7. `x` counts as zero where it is not `live`."""
     *lead, heads, size = out.shape
     eps = params.eps if params.out_eps is None else params.out_eps
     out, weight = forms.gated_norm(options.mixing, eps, out, z, params.out_norm), params.out_proj
-    sharded = shard_count(out, -2) > 1
-    if sharded and (params.tiled_out or isinstance(weight, QuantizedWeight)):
+    sharded, base = shard_count(out, -2) > 1, weight.base if isinstance(weight, LoraWeight) else weight
+    if sharded and (params.tiled_out or isinstance(base, QuantizedWeight)):
         raise ValueError("params.out_proj is quantised or tiled; with sharded heads it should be a plain dense array")
     if params.tiled_out:
         key_heads = params.k_conv.shape[1]
         out = out.reshape(*lead, key_heads, heads // key_heads, size).swapaxes(-3, -2)
     out = out.reshape(*lead, heads * size)
-    matmul = functools.partial(quantized_matmul, implementation=options.projections)
-    if sharded:  # Each device multiplies its own heads, and the products are summed.
-        (y,) = transforms.portable(lambda *args: (matmul(*args),), _SHARDED_OUT, out, weight)
-    elif options.residual and math.prod(lead) <= _few_rows(weight):
+    if sharded:
+        y = _sum_over_heads(options, out, weight)
+    elif options.residual and math.prod(lead) <= _few_rows(base):
         x = x if live is None else only(live, x)
         return fused_projections(out, [Projection(weight).residual(x)], implementation=options.projections)[0][0]
     else:  # With many rows, XLA adds `x` inside the product.
-        y = matmul(out, weight)
+        y = quantized_matmul(out, weight, implementation=options.projections)
     if not options.residual:
         return y
     return x + y if live is None else forms.add_live(options.mixing, y, x, live)

@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jaxkern._block import checkpoints
 from jaxkern._checkpoints.tensors import Tensors
 from jaxkern._common import checks
-from jaxkern._weights.weight import Weight
+from jaxkern._weights.lora import AnyWeight, LoraWeight
+from jaxkern._weights.weight import QuantizedWeight
 
 _STATIC = {"static": True}
 
@@ -22,7 +23,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class GatedDeltaNetParams:
-    """The weights of one block, as a pytree. Each matrix is `[out, in]`, and a dense array or a `QuantizedWeight`.
+    """The weights of one block, as a pytree. Each matrix is `[out, in]`: dense, a `QuantizedWeight` or a `LoraWeight`.
 
     Value head `h` reads key head `h // (Hv / Hk)`, so equal runs of heads can go to different devices.
 
@@ -43,19 +44,19 @@ class GatedDeltaNetParams:
     """
 
     input_norm: Array | None
-    q_proj: Weight
-    k_proj: Weight
-    v_proj: Weight
-    z_proj: Weight
-    b_proj: Weight
-    a_proj: Weight
+    q_proj: AnyWeight
+    k_proj: AnyWeight
+    v_proj: AnyWeight
+    z_proj: AnyWeight
+    b_proj: AnyWeight
+    a_proj: AnyWeight
     q_conv: Array
     k_conv: Array
     v_conv: Array
     a_log: Array
     dt_bias: Array
     out_norm: Array
-    out_proj: Weight
+    out_proj: AnyWeight
     eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
     out_eps: float | None = dataclasses.field(default=None, metadata=_STATIC)
     max_beta: float = dataclasses.field(default=1.0, metadata=_STATIC)
@@ -124,9 +125,10 @@ class GatedDeltaNetParams:
 
     def partition_specs(self, heads: Any) -> Self:
         """The same tree with a `PartitionSpec` for each field, which splits the heads over the mesh axis `heads`."""
-        specs: dict[str, Any] = {f"{part}_proj": P(heads) for part in "qkvzba"}
+        specs: dict[str, Any] = {f"{part}_proj": _spec(getattr(self, f"{part}_proj"), P(heads)) for part in "qkvzba"}
         specs |= {f"{part}_conv": P(None, heads) for part in "qkv"}
-        specs |= {"a_log": P(heads), "dt_bias": P(heads), "out_norm": P(), "out_proj": P(None, heads)}
+        specs |= {"a_log": P(heads), "dt_bias": P(heads), "out_norm": P()}
+        specs["out_proj"] = _spec(self.out_proj, P(None, heads))
         specs["input_norm"] = None if self.input_norm is None else P()
         return dataclasses.replace(self, **specs)
 
@@ -159,6 +161,17 @@ class GatedDeltaNetState:
         q, k, v = (jnp.zeros((*batch, width - 1, heads, size), dtype) for width, heads, size in taps)
         shape = (*batch, v.shape[-2], k.shape[-1], v.shape[-1])
         return cls(q, k, v, jnp.zeros(shape, jnp.promote_types(dtype, jnp.float32)))
+
+
+def _spec(weight: AnyWeight, spec: Any) -> Any:
+    """For a matrix whose rows, or columns, `spec` splits. Leaves that lack that axis are not split."""
+    whole: Any = P()
+    if isinstance(weight, LoraWeight):
+        factors = (whole, spec) if len(spec) == 1 else (spec, whole)
+        return LoraWeight(_spec(weight.base, spec), *factors)
+    if isinstance(weight, QuantizedWeight) and weight.order is not None:
+        return dataclasses.replace(jax.tree.map(lambda _: spec, weight), order=whole)
+    return spec
 
 
 def _float(dtype: DTypeLike) -> jnp.dtype:

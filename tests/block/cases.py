@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, QuantizedWeight
+from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, LoraWeight, QuantizedWeight
 from reference import block as reference
 from tests.helpers import upcast
 
@@ -48,8 +48,14 @@ def inputs(sizes, dtype, batch, tokens, **options):
     return p, normal(99, (*batch, tokens, sizes[0]), dtype), state(p, batch, dtype)
 
 
+def adapted(base, seed=0, rank=8):
+    """With an adapter about as large as a weight from `params`."""
+    rows, columns = base.shape
+    return LoraWeight(base, normal(seed, (rank, columns)) * columns**-0.5, normal(seed + 1, (rows, rank)) * rank**-0.5)
+
+
 def dequantized(p):
-    packed = lambda x: isinstance(x, QuantizedWeight)
+    packed = lambda x: isinstance(x, QuantizedWeight | LoraWeight)
     return jax.tree.map(lambda x: x.dequantize() if packed(x) else x, p, is_leaf=packed)
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from transformers.models.olmo_hybrid import modeling_olmo_hybrid as olmo
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
+from transformers.models.qwen4 import modeling_qwen4 as qwen4
 
 DATA = Path(__file__).parent / "data"
 SIZES = {
@@ -41,6 +43,27 @@ def block(name, config, norm, mixer):
     y = x + layer["linear_attn"](layer["input_layernorm"](x))
     tensors = {f"model.layers.0.{key}": weight.numpy() for key, weight in layer.state_dict().items()}
     np.savez(DATA / f"{name}.npz", config=json.dumps(config.to_dict()), x=x.numpy(), y=y.numpy(), **tensors)
+
+
+def gates():
+    """The stored Qwen3.5 layer in Qwen4's module, for its sigmoid output gate, and in OLMo-Hybrid's, for its beta."""
+    with np.load(DATA / "qwen3_5.npz") as file:
+        stored = {key.removeprefix("model.layers.0."): torch.tensor(file[key]) for key in file if key != "config"}
+    weights = {key.removeprefix("linear_attn."): w for key, w in stored.items() if key.startswith("linear_attn.")}
+    sigmoid = qwen4.Qwen4TextGatedDeltaNet(transformers.Qwen4TextConfig(**SIZES, output_gate_type="sigmoid"), 0)
+    sigmoid.load_state_dict(weights)
+    config = transformers.OlmoHybridConfig(**SIZES, num_attention_heads=2, linear_allow_neg_eigval=True)
+    doubled = olmo.OlmoHybridGatedDeltaNet(config, 0)
+    doubled.o_norm.variance_epsilon = SIZES["rms_norm_eps"]
+    names = dict(g_proj="in_proj_z", a_proj="in_proj_a", b_proj="in_proj_b", o_proj="out_proj", o_norm="norm")
+    renamed = {f"{new}.weight": weights[f"{old}.weight"] for new, old in names.items()}
+    renamed |= {key: weights[key] for key in ("conv1d.weight", "A_log", "dt_bias")}
+    parts = weights["in_proj_qkv.weight"].split([doubled.key_dim, doubled.key_dim, doubled.value_dim])
+    doubled.load_state_dict(renamed | {f"{p}_proj.weight": w for p, w in zip("qkv", parts, strict=True)})
+    norm = qwen3_5.Qwen3_5RMSNorm(SIZES["hidden_size"], SIZES["rms_norm_eps"])
+    norm.weight.copy_(stored["input_layernorm.weight"])
+    x = norm(stored["x"])
+    np.savez(DATA / "gates.npz", output_gate_type=sigmoid(x)[0], linear_allow_neg_eigval=doubled(x)[0])
 
 
 def model():
@@ -73,3 +96,4 @@ if __name__ == "__main__":
     next_config = transformers.Qwen3NextConfig(**SIZES)
     block("qwen3_next", next_config, qwen3_next.Qwen3NextRMSNorm, qwen3_next.Qwen3NextGatedDeltaNet)
     model()
+    gates()

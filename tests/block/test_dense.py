@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, gated_delta_net
+from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, LoraWeight, gated_delta_net
 from jaxkern._weights import samples
 from tests.block import cases
-from tests.helpers import assert_close, assert_same_bits, limit, upcast
+from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, upcast
 
 # Left padding, documents shorter than the convolution, padding between and after, and a row without a token.
 DOCUMENTS = np.array(
@@ -85,15 +85,19 @@ def test_options(implementation):
 
 
 @pytest.mark.sweep
-def test_quantized_parts(implementation):
+@pytest.mark.parametrize("adapted", [on_gpu(()), ("q_proj", "b_proj", "out_proj")], ids=["bare", "lora"])
+def test_quantized_parts(implementation, adapted):
     dtype = cases.setting(implementation)[1]
     p, x, _ = cases.inputs((128, 2, 4, 64, 32), dtype, (2,), 3)
     formats = {"q_proj": "INT4", "v_proj": "FP8", "a_proj": "Q8_0", "out_proj": "Q8_0"}
     p = dataclasses.replace(
         p, tiled_out=True, **{k: samples.weight(f, *getattr(p, k).shape) for k, f in formats.items()}
     )
-    got = cases.with_gradients(lambda x: gated_delta_net(p, x, implementation=implementation)[0])(x)
-    want = cases.with_gradients(lambda x: cases.expected(p, x)[0])(upcast(x))
+    factors = {name: (w.a, w.b) for name in adapted for w in [cases.adapted(getattr(p, name))]}
+    adapt = lambda factors: dataclasses.replace(p, **{k: LoraWeight(getattr(p, k), *f) for k, f in factors.items()})
+    block = functools.partial(gated_delta_net, implementation=implementation)
+    got = cases.with_gradients(lambda x, factors: block(adapt(factors), x)[0])(x, factors)
+    want = cases.with_gradients(lambda x, factors: cases.expected(adapt(factors), x)[0])(upcast(x), factors)
     assert_close(got[0], want[0], limit(dtype))
     assert_close(got[1], want[1], limit(dtype, gradient=True))
 
@@ -138,6 +142,8 @@ def test_errors():
         call(p, x[..., :5])
     with pytest.raises(ValueError, match=r"params.z_proj has shape \(16, 24\); it should be \[48, hidden\]"):
         call(dataclasses.replace(p, z_proj=p.q_proj), x)
+    with pytest.raises(ValueError, match=r"params.k_proj.b has shape \(3, 2\)"):
+        call(dataclasses.replace(p, k_proj=LoraWeight(p.k_proj, p.k_proj[:2], p.k_proj[:3, :2])), x)
     with pytest.raises(ValueError, match=r"state.q_conv has shape .*\*B = \(1,\)"):
         call(p, x[:1], state)
     with pytest.raises(TypeError, match=r"state.q_conv has dtype bfloat16; it should be float32"):

@@ -97,6 +97,18 @@ def test_a_step_in_a_pool_takes_six_launches_and_copies_nothing(batch, format):
 
 
 @pytest.mark.offline
+def test_an_adapter_leaves_its_base_on_the_packed_kernels():
+    p, pool = _qwen(8)
+    names = (f"{part}_proj" for part in ("q", "k", "v", "z", "out"))
+    bases = {name: jax.eval_shape(functools.partial(samples.weight, "INT4", *getattr(p, name).shape)) for name in names}
+    p = dataclasses.replace(p, **{name: cases.adapted(base) for name, base in bases.items()})
+    indices = offline.array(2, dtype="int32"), offline.array(1, dtype="int32")
+    step = functools.partial(ragged_gated_delta_net, max_seqlen=1)
+    program = offline.compile(step, p, offline.array(1, 2048), pool, *indices, donate_argnums=2)
+    assert program.launches == 6 and program.temp_bytes < p.q_proj.base.nbytes
+
+
+@pytest.mark.offline
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_dense_step_takes_at_most_eight_launches(batch):
     p, state = _qwen(batch)

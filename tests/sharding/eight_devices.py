@@ -1,5 +1,6 @@
 """What `test_eight_devices.py` runs. Each case gives a function, its arguments, and how they are sharded."""
 
+import dataclasses
 import re
 import sys
 
@@ -31,6 +32,7 @@ def delta_rule():
 
 def block():
     p, x, state = cases.inputs(SIZES, jnp.float32, (2,), 5)
+    p = dataclasses.replace(p, v_proj=cases.adapted(p.v_proj, rank=3), out_proj=cases.adapted(p.out_proj, rank=3))
     specs = p.partition_specs("model"), P("data"), jaxkern.GatedDeltaNetState(TOKENS, TOKENS, TOKENS, HEADS)
     return lambda *args: jaxkern.gated_delta_net(*args, segment_ids=IDS), (p, x, state), specs
 
