@@ -13,9 +13,11 @@ from jaxkern._experts.api import grouped_matmul, routed_experts
 from jaxkern._moba.api import MOBA_BLOCKS, moba_attention, moba_select, moba_weights
 from jaxkern._moba.config import MobaConfig
 from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
-from jaxkern._paged.cache import PagedKVCache, append_kv, copy_pages, gather_kv, kv_slots
+from jaxkern._paged.append import append_kv, kv_slots
+from jaxkern._paged.cache import PagedKVCache
 from jaxkern._paged.config import PagedAttentionConfig
 from jaxkern._paged.merge import merge_attention
+from jaxkern._paged.pages import copy_pages, gather_kv
 from jaxkern._rope.api import ROPE_RESIDUALS, qk_norm_rope
 from jaxkern._weights.api import PROJECTION_RESIDUALS, fused_projections, quantized_matmul
 from jaxkern._weights.config import ProjectionConfig

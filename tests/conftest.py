@@ -6,7 +6,7 @@ import shutil
 import jax
 import pytest
 
-from jaxkern._triton import support
+from jaxkern._common import triton_support
 from tests import interpreter, offline
 from tests.helpers import KERNELS, enable, on_hopper, on_triton_gpu
 
@@ -45,7 +45,7 @@ def pytest_runtest_setup(item):
     marked, option = item.get_closest_marker, item.config.getoption
     lacking = pytest.fail if option("--require-offline") else pytest.skip
     if marked("triton"):
-        if obstacle := support.missing():
+        if obstacle := triton_support.missing():
             lacking(obstacle)
         if (marked("huge") or (marked("gpu") and not option("--interpret-all"))) and not on_triton_gpu():
             pytest.skip("needs a GPU")

@@ -4,8 +4,6 @@ The fill-ins for the interpreter's gaps reach into private JAX modules, so they 
 """
 
 import contextlib
-import importlib
-import importlib.util
 from unittest import mock
 
 import jax
@@ -15,7 +13,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import device
-from tests import lane_twins
+from tests import twins
 
 H100 = device.Device("gpu", "interpreted H100", is_hopper=True, sms=device.H100_SMS)
 
@@ -74,9 +72,7 @@ def interpret():
     with contextlib.ExitStack() as stack:
         for patch in [*_fill_ins(), mock.patch.object(device, "current", lambda: H100)]:
             stack.enter_context(patch)
-        if importlib.util.find_spec("tests.twins"):
-            stack.enter_context(importlib.import_module("tests.twins").install())
-        stack.enter_context(lane_twins.install())
+        stack.enter_context(twins.install())
         stack.enter_context(plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)))
         stack.enter_context(_no_races())
         yield

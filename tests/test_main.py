@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import pytest
 
 from jaxkern import __main__ as command
+from jaxkern._common import triton_support
 from jaxkern._common.demo import Demo
-from jaxkern._triton import support
 from tests.helpers import on_hopper, on_triton_gpu
 
 
@@ -13,7 +13,7 @@ from tests.helpers import on_hopper, on_triton_gpu
 def test_each_operation_runs_within_its_limit(operation, capsys):
     assert command.main([operation]) == 0
     printed = capsys.readouterr().out
-    triton = on_triton_gpu() and not support.missing() and operation not in ("weights", "rope", "experts")
+    triton = on_triton_gpu() and not triton_support.missing() and operation not in ("weights", "rope", "experts")
     assert f"implementation  {'mosaic' if on_hopper() else 'triton' if triton else 'xla'} (" in printed
     assert "(within " in printed
 

@@ -12,12 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxkern._attention import xla
 from jaxkern._attention.dense import launch
-from jaxkern._attention.gradients import Queries
-from jaxkern._attention.scale import fold_scale
 from jaxkern._attention.spans import Spans
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, transforms, triton_support
 from jaxkern._common.layout import Layout
-from jaxkern._triton import support
+from jaxkern._flash.backward import Queries
+from jaxkern._flash.scale import fold_scale
 
 ATTENTION_RESIDUALS = "attention_residuals"
 
@@ -99,7 +98,7 @@ def attention(
 def choose(operation: str, implementation: Any, q: jax.Array, obstacle: str | None = None) -> dispatch.Choice:
     """`obstacle` stands in the way of both kinds of kernel."""
     shared = dispatch.needs_16_bits("q", q) or obstacle
-    triton = [shared or support.too_wide(q.shape[-1])]
+    triton = [shared or triton_support.too_wide(q.shape[-1])]
     return dispatch.choose(operation, implementation, shared or launch.obstacle(q), triton=triton)
 
 

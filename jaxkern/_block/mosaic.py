@@ -24,9 +24,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._block.xla import Parts
 from jaxkern._common import in_place
-from jaxkern._hopper import launch
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
 from jaxkern._weights.projection import softplus_without_log1p
 
 THREADS = 128

@@ -2,8 +2,8 @@
 
     y = out·rsqrt(mean(out²) + eps)·weight·silu(z)
 
-A team of up to 32 threads takes a head, 16 bytes in each thread, and sums the squares by shuffles. A step needs this
-to be one launch, where XLA may take two. A long sequence is bound by memory, so a team loads several heads before it
+A subwarp of up to 32 threads takes a head, 16 bytes in each thread, and sums the squares by shuffles. A step needs this
+to be one launch, where XLA may take two. A long sequence is bound by memory, so a subwarp loads several heads before it
 stores any.
 """
 
@@ -17,11 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
-from jaxkern._hopper import lane_floats, lanes, launch
-from jaxkern._hopper.launch import Refs
+from jaxkern._gpu import lane_floats, lanes, launch, warps
+from jaxkern._gpu.launch import Refs
 
 WIDTH = 8  # Adjacent channels in a thread.
-HEADS = 2  # For each team.
+HEADS = 2  # For each subwarp.
 CLEARED = 16  # Tokens for a block of `clear`.
 
 
@@ -32,14 +32,17 @@ def fits_gated_norm(weight: Array) -> bool:
 def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
     """`xla.gated_norm`, for 16-bit `out` and `z`."""
     size = len(weight)
-    rows, team = out.size // size, pl.next_power_of_2(size // WIDTH)
-    teams = lanes.THREADS // team
+    rows, subwarp = out.size // size, pl.next_power_of_2(size // WIDTH)
+    subwarps = lanes.THREADS // subwarp
 
     def body(refs: Refs, block: Array) -> None:
         thread = lanes.thread_ids()
-        channel, first = (thread & team - 1) * WIDTH, block * (HEADS * teams) + (thread >> team.bit_length() - 1)
+        channel, first = (
+            (thread & subwarp - 1) * WIDTH,
+            block * (HEADS * subwarps) + (thread >> subwarp.bit_length() - 1),
+        )
         places = [
-            ((first + n * teams, channel, 0), (first < rows - n * teams) & (channel < size)) for n in range(HEADS)
+            ((first + n * subwarps, channel, 0), (first < rows - n * subwarps) & (channel < size)) for n in range(HEADS)
         ]
         loaded = [[lane_floats.load_words(ref, at, WIDTH, on) for ref in (refs.out, refs.z)] for at, on in places]
         scale = lanes.stack(
@@ -48,8 +51,8 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
         for (at, on), words in zip(places, loaded, strict=True):
             x, gate = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
             squares = functools.reduce(jnp.add, lanes.columns(x * x))
-            for level in range(team.bit_length() - 1):
-                squares += lanes.exchange(squares, 1 << level)
+            for level in range(subwarp.bit_length() - 1):
+                squares += warps.shuffle_xor(squares, 1 << level)
             norm = lanes.stack([lax.rsqrt(squares * (1 / size) + eps)] * WIDTH)
             root = lax.rsqrt(1 + jnp.exp(-gate))  # Of the sigmoid: a division takes a subroutine.
             lane_floats.store(refs.y, at, lanes.columns(x * norm * scale * (gate * root * root)), on)
@@ -57,7 +60,7 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
     results = launch.launch(
         "block_gated_norm",
         body,
-        grid=(pl.cdiv(rows, HEADS * teams),),
+        grid=(pl.cdiv(rows, HEADS * subwarps),),
         inputs={"out": out.reshape(rows, size), "z": z.reshape(rows, size), "weight": weight},
         outputs={"y": jax.ShapeDtypeStruct((rows, size), out.dtype)},
     )

@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._common import device
-from jaxkern._triton import support
+from jaxkern._common import device, triton_support
 
 Implementation = Literal["mosaic", "triton", "xla"]
 
@@ -76,9 +75,9 @@ def _choose(
         raise ValueError(f"implementation='triton' cannot run {operation}: it has no Triton kernel")
 
     target, named = device.current(), implementation is not None
-    suits_triton = not target.is_hopper and (target.capability or 0) >= support.OLDEST_CAPABILITY
+    suits_triton = not target.is_hopper and (target.capability or 0) >= triton_support.OLDEST_CAPABILITY
     if triton is not None and (implementation == "triton" if named else suits_triton):
-        obstacles = [*triton, support.obstacle(target)]
+        obstacles = [*triton, triton_support.obstacle(target)]
         wanted = Choice(operation, "triton", "it was asked for" if named else f"the device is {target.kind}", named)
     else:
         elsewhere = None if target.is_hopper else f"the kernels need a Hopper GPU, and the device is {target.kind}"

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxkern._attention import api as attention
 from jaxkern._attention.api import Inputs
-from jaxkern._attention.scale import fold_scale
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
+from jaxkern._flash.scale import fold_scale
 from jaxkern._moba import launch, xla
 from jaxkern._moba.blocks import Blocks, most_earlier
 from jaxkern._moba.config import MobaConfig

@@ -12,8 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._attention.dense import launch as dense
-from jaxkern._attention.gradients import Queries
 from jaxkern._common.dispatch import Choice
+from jaxkern._flash.backward import Queries
 from jaxkern._moba.blocks import MAX_TOP_K, Blocks
 from jaxkern._moba.config import MobaConfig
 from jaxkern._moba.lists import Box, Lists, invert

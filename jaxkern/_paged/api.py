@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._attention.scale import fold_scale
-from jaxkern._common import checks, device, dispatch, transforms
+from jaxkern._common import checks, device, dispatch, transforms, triton_support
 from jaxkern._common.layout import Layout
+from jaxkern._flash.scale import fold_scale
 from jaxkern._paged import xla
 from jaxkern._paged.batch import FAR, Batch, Options
 from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
 from jaxkern._paged.config import PagedAttentionConfig, Tuning
 from jaxkern._paged.mosaic import launch
 from jaxkern._paged.packed import is_packed
-from jaxkern._triton import support
 
 PAGED_ATTENTION_RESIDUALS = "paged_attention_residuals"
 
@@ -127,7 +126,7 @@ def _choose(implementation: dispatch.Implementation | None, q: jax.Array, cache:
         mixed = f"q is {q.dtype} and {formats}, and the kernels need them to agree"
     if cache.quantized:
         packed = f"{formats}, and the Triton kernels take float caches"
-    mosaic, triton = launch.obstacle(cache), packed or support.too_wide(cache.head_dim)
+    mosaic, triton = launch.obstacle(cache), packed or triton_support.too_wide(cache.head_dim)
     return dispatch.choose(
         "paged_attention", implementation, dtype or mosaic or mixed, triton=[dtype or triton or mixed]
     )

@@ -1,22 +1,17 @@
-"""The paged KV cache, and the functions that write and read it outside attention."""
+"""The paged KV cache, its checks and its saved form."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, transforms
-from jaxkern._common.layout import Layout
+from jaxkern._common import checks
 from jaxkern._paged.formats import QUANTIZED
-from jaxkern._paged.formats.rotation import rotate
-from jaxkern._paged.mosaic import append, packed_pool
-from jaxkern._paged.packed import PackedPages, Pages, is_packed, is_rotated
+from jaxkern._paged.packed import PackedPages, Pages, is_packed
 
 FORMATS = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32, "fp64": jnp.float64}
 LAYOUT_VERSION = 1
@@ -214,152 +209,3 @@ def check_cache(shapes: checks.Shapes, cache: Any) -> PagedKVCache:
     """Checks a cache that has been through the caller's hands, and tells `shapes` its Hkv and D."""
     checks.instance("cache", cache, PagedKVCache)
     return _checked(shapes, cache.k_pages, cache.v_pages, prefix="cache.")
-
-
-def take(pool: jax.Array, *index: jax.Array) -> jax.Array:
-    """`pool[index]`, with zeros for any index outside it."""
-    return pool.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def put(pool: jax.Array, values: jax.Array, wanted: jax.Array, first: jax.Array, *rest: jax.Array) -> jax.Array:
-    """`pool[first, *rest] = values` where `wanted`."""
-    # Each skipped write gets an index of its own, so that the scatter can promise unique ones. Without that
-    # promise, its derivative builds pool-sized arrays to find which write won.
-    skipped = -1 - jnp.arange(first.size, dtype=jnp.int32).reshape(first.shape)
-    place = pool.at[jnp.where(wanted, first, skipped), *rest]
-    return place.set(values.astype(pool.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
-
-
-def _inside(index: jax.Array, size: int) -> jax.Array:
-    return (index >= 0) & (index < size)
-
-
-def append_kv(
-    cache: PagedKVCache,
-    k: ArrayLike,
-    v: ArrayLike,
-    slots: ArrayLike,
-    *,
-    implementation: dispatch.Implementation | None = None,
-) -> PagedKVCache:
-    """Writes keys and values into the cache: in place, if the cache is donated. Differentiable in a float format.
-
-    Args:
-        cache: the pool.
-        k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast or quantised to the cache's format.
-        v: the same shape.
-        slots: `[N]`, each `page · page_size + offset`, as from `kv_slots`. One outside the pool is skipped.
-        implementation: what quantises: `"mosaic"` for one launch, or `"xla"`, which `None` also picks.
-    """
-    shapes = checks.Shapes()
-    cache = check_cache(shapes, cache)
-    new = shapes.floats("k", k, "*N Hkv D"), shapes.floats("v", v, "*N Hkv D")
-    if cache.quantized:
-        too_wide = any(x.dtype.itemsize > 4 for x in new) and "the kernel takes no float64"
-        obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
-    else:
-        obstacle = "a float cache needs only XLA's scatter"
-    implementation = "xla" if implementation is None else implementation
-    choice = dispatch.choose("append_kv", implementation, obstacle)
-    return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
-
-
-@functools.partial(jax.jit, static_argnames="choice")
-def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.Choice) -> PagedKVCache:
-    def scatter(pools: list[Pages], new: list[jax.Array], slots: jax.Array) -> tuple:
-        wanted, where = _inside(slots, cache.num_pages * cache.page_size), divmod(slots, cache.page_size)
-        write = lambda pool, x: pool.write(x, wanted, *where) if is_packed(pool) else put(pool, x, wanted, *where)
-        return (tuple(map(write, pools, new)),)
-
-    def portable(*args: Any) -> tuple:
-        layout = Layout({"cache": PAGES, "k and v": ". " * slots.ndim + "h .", "slots": "..."}, (PAGES,))
-        return transforms.portable(scatter, layout, *args)[0]
-
-    def kernel(pools: list[PackedPages], new: list[jax.Array], slots: jax.Array) -> tuple:
-        layout = Layout({"cache": f"B {PAGES}", "k and v": "B . h .", "slots": "B ."}, (f"B {PAGES}",))
-        flat = [lax.collapse(x[None], 0, -2) for x in new], slots.reshape(-1)
-        return transforms.kernel(append.append, layout, pools, *flat, name="append_kv")[0]
-
-    pools = [cache.k_pages, cache.v_pages]
-    floats, packed = ([i for i in range(2) if is_packed(pools[i]) == kind] for kind in (False, True))
-    arguments = lambda sides: ([pools[i] for i in sides], [new[i] for i in sides], slots)
-    if floats:
-        for i, written in zip(floats, portable(*arguments(floats)), strict=True):
-            pools[i] = written
-    if packed and slots.size:
-        results = dispatch.run(choice, kernel, portable, *lax.stop_gradient(arguments(packed)))
-        for i, data in zip(packed, results, strict=True):
-            pools[i] = dataclasses.replace(pools[i], data=data)
-    return PagedKVCache(*pools)
-
-
-def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, positions: ArrayLike) -> jax.Array:
-    """The slots of tokens, for `append_kv`: −1 for any that falls outside the table or the pool.
-
-    Args:
-        cache: the pool.
-        page_table: `[B, pages]`.
-        seq_ids: each token's row of the table.
-        positions: each token's position in its sequence. The two broadcast against each other.
-    """
-    shapes = checks.Shapes()
-    cache = check_cache(shapes, cache)
-    table = shapes.indices("page_table", page_table, "B pages")
-    seq_ids, positions = (np.array(x) if type(x) is int else x for x in (seq_ids, positions))
-    rows, keys = shapes.indices("seq_ids", seq_ids, "*S"), shapes.indices("positions", positions, "*P")
-    try:
-        shape = np.broadcast_shapes(rows.shape, keys.shape)
-    except ValueError:
-        raise ValueError(f"positions has shape {keys.shape}; it should broadcast with seq_ids, {rows.shape}") from None
-    if not table.size:
-        return jnp.full(shape, -1, jnp.int32)
-    entry, offset = divmod(keys, cache.page_size)
-    page = table.at[rows, entry].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    return jnp.where(_inside(page, cache.num_pages), page * cache.page_size + offset, -1)
-
-
-def copy_pages(cache: PagedKVCache, src: ArrayLike, dst: ArrayLike) -> PagedKVCache:
-    """Copies page `src[i]` to page `dst[i]`, to fork a page that is partly shared: in place, if the cache is donated.
-
-    Every page is read before any is written. A pair with either page outside the pool is skipped.
-    """
-    shapes = checks.Shapes()
-    return _copy(check_cache(shapes, cache), shapes.indices("src", src, "*N"), shapes.indices("dst", dst, "*N"))
-
-
-@jax.jit
-def _copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> PagedKVCache:
-    def copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> tuple:
-        wanted = _inside(src, cache.num_pages) & _inside(dst, cache.num_pages)
-        move = lambda pool: put(pool, take(pool, src), wanted, dst)
-        side = lambda pool: dataclasses.replace(pool, data=move(pool.data)) if is_packed(pool) else move(pool)
-        return (PagedKVCache(side(cache.k_pages), side(cache.v_pages)),)
-
-    return transforms.portable(copy, Layout({"cache": PAGES, "src": "...", "dst": "..."}, (PAGES,)), cache, src, dst)[0]
-
-
-def gather_kv(cache: PagedKVCache, page_table: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """A contiguous copy of each sequence, for inspection: `k` and `v`, `[B, pages · page_size, Hkv, D]`.
-
-    `page_table` is `[B, pages]`. A page number outside the pool gives zeros. A quantised format comes decoded, in
-    float32 and in the basis of what was appended.
-    """
-    shapes = checks.Shapes()
-    return _gather(check_cache(shapes, cache), shapes.indices("page_table", page_table, "*B pages"))
-
-
-def _decoded(pool: Pages, table: jax.Array) -> jax.Array:
-    if not isinstance(pool, PackedPages):
-        return take(pool, table)
-    values = pool.read(table[..., None], jnp.arange(pool.page_size, dtype=jnp.int32))
-    return rotate(values, back=True) if is_rotated(pool) else values
-
-
-@jax.jit
-def _gather(cache: PagedKVCache, table: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def gather(table: jax.Array, cache: PagedKVCache) -> tuple:
-        shape = len(table), table.shape[1] * cache.page_size, cache.num_kv_heads, cache.head_dim
-        return tuple(_decoded(pool, table).reshape(shape) for pool in (cache.k_pages, cache.v_pages))
-
-    k, v = transforms.portable(gather, Layout({"page_table": "B .", "cache": PAGES}, ("B . h .",) * 2), table, cache)
-    return k, v

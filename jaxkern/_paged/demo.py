@@ -11,7 +11,9 @@ from jax import Array
 from jaxkern._common.accuracy import limit
 from jaxkern._common.demo import Demo
 from jaxkern._paged.api import paged_attention
-from jaxkern._paged.cache import PagedKVCache, append_kv, gather_kv
+from jaxkern._paged.append import append_kv
+from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.pages import gather_kv
 
 PAGE_SIZE = 16
 

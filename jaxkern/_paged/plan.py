@@ -2,7 +2,8 @@
 
 The queries that read one KV head are packed as rows: with G query heads a KV head, row `r` of a sequence is
 token `r // G`, head `r % G`. An item is a tile of those rows and a run of key tiles. When there are too few
-tiles of rows to fill the GPU, each is split into several runs, in proportion to its share of the keys.
+tiles of rows to fill the GPU, each is split along its keys (split-KV) into several runs,
+in proportion to its share of the keys.
 """
 
 import dataclasses
@@ -61,9 +62,9 @@ class Tiling(NamedTuple):
     keys: int  # In a tile.
     align: int  # A run starts at a multiple of this many keys.
     tiles: int  # A bound on the batch's tiles of rows.
-    spread: int = 0  # The most runs that split tiles may have in all. They come first in the plan.
+    max_runs: int = 0  # The most runs that split tiles may have in all. They come first in the plan.
     min_steps: int = 1  # No run is cut shorter than this.
-    waves: int = 1  # `spread` fills the GPU this many times.
+    waves: int = 1  # `max_runs` fills the GPU this many times.
     startup: int = 0  # For a kernel bound by arithmetic, the keys that a run could take in the time it needs to start.
 
     @staticmethod
@@ -74,18 +75,18 @@ class Tiling(NamedTuple):
         rows: int,
         keys: int,
         align: int,
-        spread: int,
+        max_runs: int,
         longest: int,
         startup: int = 0,
     ) -> "Tiling":
-        """For sequences of at most `longest` queries, where `spread` runs would fill the GPU."""
+        """For sequences of at most `longest` queries, where `max_runs` runs would fill the GPU."""
         # Splitting costs a launch, so it is left out where it cannot happen. A ragged batch may be mostly padding.
         fewest_tiles = 1 if options.ragged else -(-longest * batch.group // rows)
-        if spread < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
-            spread = 0
+        if max_runs < 2 * fewest_tiles or batch.capacity < 2 * tuning.min_split_keys:
+            max_runs = 0
         bounded = dataclasses.replace(options, max_q_len=longest)
         tiles = bounded.tile_bound(len(batch.table), len(batch.q), batch.group, rows)
-        tiling = Tiling(rows, keys, align, tiles, spread, -(-tuning.min_split_keys // keys), startup=startup)
+        tiling = Tiling(rows, keys, align, tiles, max_runs, -(-tuning.min_split_keys // keys), startup=startup)
         return tiling.in_waves(batch.capacity) if startup or longest * batch.group <= rows else tiling
 
     def time(self, wave: int, waves: int, keys: Any) -> Any:
@@ -95,7 +96,7 @@ class Tiling(NamedTuple):
 
     def runs(self, total: jax.Array) -> jax.Array:
         """How many runs, as a float, share a batch of `total` steps."""
-        wave, keys = self.spread // self.waves, total * self.keys
+        wave, keys = self.max_runs // self.waves, total * self.keys
         waves, best = jnp.float32(self.waves), jnp.float32(jnp.inf)
         for n in range(self.waves, 0, -1):  # The quickest, and then the fewest, of those that are not too few.
             time = self.time(wave, n, keys) if self.startup else jnp.float32(0)
@@ -105,15 +106,15 @@ class Tiling(NamedTuple):
 
     def in_waves(self, capacity: int) -> "Tiling":
         """Lets a large batch be cut finer than one run a block: a long run that starts last finishes alone."""
-        if not self.spread:
+        if not self.max_runs:
             return self
-        waves = max(min(MAX_WAVES, self.tiles, self.tiles * capacity // (self.spread * WAVE_KEYS)), 1)
+        waves = max(min(MAX_WAVES, self.tiles, self.tiles * capacity // (self.max_runs * WAVE_KEYS)), 1)
         if self.startup:
-            waves = min(range(waves, MAX_WAVES + 1), key=lambda n: self.time(self.spread, n, self.tiles * capacity))
-        return self._replace(spread=self.spread * waves, waves=waves)
+            waves = min(range(waves, MAX_WAVES + 1), key=lambda n: self.time(self.max_runs, n, self.tiles * capacity))
+        return self._replace(max_runs=self.max_runs * waves, waves=waves)
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     """What some sequences need. Its methods are elementwise, so that a kernel can run them as well as XLA."""
 
     sequence: jax.Array
@@ -124,9 +125,9 @@ class Demand(NamedTuple):
     high: jax.Array
 
     @staticmethod
-    def of(number: jax.Array, sequences: Sequences, options: Options, group: int) -> "Demand":
+    def of(number: jax.Array, sequences: Sequences, options: Options, group: int) -> "Workload":
         rows = sequences.q_len * group
-        return Demand(number, sequences.q_start, sequences.q_offset, rows, *sequences.keys_seen(options))
+        return Workload(number, sequences.q_start, sequences.q_offset, rows, *sequences.keys_seen(options))
 
     def tiles(self, tiling: Tiling) -> jax.Array:
         return cdiv(self.rows, tiling.rows)
@@ -141,7 +142,7 @@ class Demand(NamedTuple):
     def splits(self, tiling: Tiling, total: jax.Array) -> jax.Array:
         """Of each tile, if `total` is the sum of the batch's `work`."""
         total, steps = jnp.maximum(total, 1), self.steps(tiling)
-        # Rounding down keeps the runs within `spread`.
+        # Rounding down keeps the runs within `max_runs`.
         share = (steps.astype(jnp.float32) * (tiling.runs(total) + 0.25) / total).astype(jnp.int32)
         return jnp.maximum(jnp.minimum(share, div(steps, tiling.min_steps)), 1)
 
@@ -161,16 +162,16 @@ class Demand(NamedTuple):
 
 
 def plan(sequences: Sequences, options: Options, group: int, tiling: Tiling) -> jax.Array:
-    """`[tiles + spread, fields]`: an `Item` in each row."""
-    demand = Demand.of(jnp.arange(sequences.q_len.size, dtype=jnp.int32), sequences, options, group)
-    tiles = demand.tiles(tiling)
+    """`[tiles + max_runs, fields]`: an `Item` in each row."""
+    workload = Workload.of(jnp.arange(sequences.q_len.size, dtype=jnp.int32), sequences, options, group)
+    tiles = workload.tiles(tiling)
     splits, counts = jnp.ones_like(tiles), tiles
-    if tiling.spread:
-        splits = demand.splits(tiling, jnp.sum(demand.work(tiling)))
+    if tiling.max_runs:
+        splits = workload.splits(tiling, jnp.sum(workload.work(tiling)))
         counts = jnp.concatenate([jnp.where(splits > 1, tiles * splits, 0), jnp.where(splits > 1, 0, tiles)])
 
-    owner, rank, needed = owners(counts, tiling.tiles + tiling.spread)
-    demand, splits = jax.tree.map(lambda x: pick(jnp.concatenate([x, x]), owner), (demand, splits))
-    item = demand.item(rank, splits, options, group, tiling)._replace(rows=jnp.where(needed, demand.rows, 0))
+    owner, rank, needed = owners(counts, tiling.tiles + tiling.max_runs)
+    workload, splits = jax.tree.map(lambda x: pick(jnp.concatenate([x, x]), owner), (workload, splits))
+    item = workload.item(rank, splits, options, group, tiling)._replace(rows=jnp.where(needed, workload.rows, 0))
     # A stack would become a kernel that works out each field on a branch of its own, one after another.
     return lax.select_n(*jnp.broadcast_arrays(jnp.arange(len(item), dtype=jnp.int32), *(x[:, None] for x in item)))

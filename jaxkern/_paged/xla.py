@@ -13,8 +13,8 @@ from jax import lax
 
 from jaxkern._common.transforms import vary_like
 from jaxkern._paged.batch import Batch, Options, owners
-from jaxkern._paged.cache import put, take
 from jaxkern._paged.formats.rotation import rotate
+from jaxkern._paged.indexing import put, take
 from jaxkern._paged.packed import PackedPages, Pages, is_rotated
 
 TILE_TOKENS, BLOCK_KEYS = 128, 256

@@ -2,9 +2,9 @@
 
     y = x·rsqrt(mean(x²) + eps)·w        out[c] = y[c]·cos(θ) ± y[partner of c]·sin(θ)
 
-A team of up to 32 threads takes a few heads of one token, each thread the same adjacent channels
+A subwarp of up to 32 threads takes a few heads of one token, each thread the same adjacent channels
 (16 bytes where the sizes allow) of all of them, so that a sine and cosine serve several heads. The
-team sums the squares by shuffles. A partner channel in another thread is simply loaded again, from L1.
+subwarp sums the squares by shuffles. A partner channel in another thread is simply loaded again, from L1.
 The first blocks of the grid take q and the rest k. Nothing passes through shared memory.
 """
 
@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._hopper import lane_floats, lanes, launch
+from jaxkern._gpu import lane_floats, lanes, launch, warps
 
-HEADS = 4  # For each team. It is enough to hide the trigonometry behind the memory traffic.
+HEADS = 4  # For each subwarp. It is enough to hide the trigonometry behind the memory traffic.
 MAX_RUNS = 4
 
 
@@ -36,13 +36,13 @@ class _Plan:
         return math.gcd(8, self.channels, self.rotary if self.interleaved else self.rotary // 2)
 
     @property
-    def team(self) -> int:
+    def subwarp(self) -> int:
         return min(pl.next_power_of_2(self.channels // self.width), lanes.WARP)
 
     @property
     def runs(self) -> int:
         """How many such runs of channels a thread has in each head."""
-        return pl.cdiv(self.channels, self.team * self.width)
+        return pl.cdiv(self.channels, self.subwarp * self.width)
 
 
 def obstacle(channels: int, rotary: int, interleaved: bool) -> str | None:
@@ -68,8 +68,8 @@ def norm_rope(
 ) -> tuple[jax.Array, jax.Array]:
     """For q, k `[tokens, H, D]` and positions `[tokens]`."""
     plan = _Plan(q.shape[-1], 2 * len(inv_freq), interleaved)
-    teams = lanes.THREADS // plan.team
-    q_blocks, k_blocks = (pl.cdiv(len(x) * pl.cdiv(x.shape[1], HEADS), teams) for x in (q, k))
+    subwarps = lanes.THREADS // plan.subwarp
+    q_blocks, k_blocks = (pl.cdiv(len(x) * pl.cdiv(x.shape[1], HEADS), subwarps) for x in (q, k))
 
     def body(refs: launch.Refs, block: jax.Array) -> None:
         rotate = functools.partial(_rotate_heads, plan, eps, refs.positions, refs.inv_freq)
@@ -92,11 +92,11 @@ def _rotate_heads(
 ) -> None:
     tokens, heads, channels = x_ref.shape
     thread, zero, groups = lanes.thread_ids(), lanes.full(0, jnp.int32), jnp.int32(pl.cdiv(heads, HEADS))
-    team = block * (lanes.THREADS // plan.team) + lax.div(thread, jnp.int32(plan.team))
-    token, first_head = lax.div(team, groups), lax.rem(team, groups) * HEADS
+    subwarp = block * (lanes.THREADS // plan.subwarp) + lax.div(thread, jnp.int32(plan.subwarp))
+    token, first_head = lax.div(subwarp, groups), lax.rem(subwarp, groups) * HEADS
     position = lanes.load(positions_ref, (token, zero, 0), 4, token < tokens).astype(jnp.int32)
     runs = [
-        _Run.make(plan, ((thread & plan.team - 1) + i * plan.team) * plan.width, position, freq_ref, w_ref)
+        _Run.make(plan, ((thread & plan.subwarp - 1) + i * plan.subwarp) * plan.width, position, freq_ref, w_ref)
         for i in range(plan.runs)
     ]
 
@@ -117,8 +117,8 @@ def _rotate_heads(
     for head, values in enumerate(loaded):
         if w_ref is not None:
             squares = functools.reduce(jnp.add, lanes.columns(functools.reduce(jnp.add, (x * x for x, _ in values))))
-            for level in range(plan.team.bit_length() - 1):
-                squares += lanes.exchange(squares, 1 << level)
+            for level in range(plan.subwarp.bit_length() - 1):
+                squares += warps.shuffle_xor(squares, 1 << level)
             scale = lanes.stack([lax.rsqrt(squares * (1 / channels) + eps)] * plan.width)
         for run, (x, partner) in zip(runs, values, strict=True):
             y = x * run.own_factor + partner * run.partner_factor

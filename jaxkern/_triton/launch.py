@@ -16,14 +16,13 @@ from jax import lax
 from jax.interpreters import partial_eval
 from triton.language import constexpr
 
-from jaxkern._common import device, in_place
-from jaxkern._triton import support
+from jaxkern._common import device, in_place, triton_support
 
 # Compute capabilities whose blocks can have 163 KB of shared memory or more. The others have 99 KB.
 _ROOMY = (80, 87, 90, 100, 103)
 # Triton writes the PTX of the ptxas that it ships, but JAX's assembles it. CUDA 12.9 and all later ones read 8.8.
 _PTX_VERSIONS = dict.fromkeys((80, 86, 87, 89, 90, 100, 103, 120, 121), 88) | {110: 90}
-_JAX_TRITON = support.release("jax-triton")
+_JAX_TRITON = triton_support.release("jax-triton")
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
 

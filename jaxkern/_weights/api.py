@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._hopper import lane_floats
+from jaxkern._gpu import lane_floats
 from jaxkern._weights import compound, xla
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import TILE

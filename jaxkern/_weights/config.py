@@ -11,7 +11,7 @@ class ProjectionConfig:
 
     Attributes:
         max_few_rows: up to how many rows of `x` take the kernel that fuses projections into one launch.
-        slabs: how many slabs of 16 rows of a quantised weight (1 or 2) a block of that kernel takes.
+        slabs: how many tiles of 16 rows of a quantised weight (1 or 2) a block of that kernel takes.
         warpgroups: over how many warpgroups (1 or 2) a block splits K. Neither this nor `slabs` changes a bit.
     """
 

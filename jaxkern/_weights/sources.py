@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._common import checks
-from jaxkern._hopper import lane_floats
+from jaxkern._gpu import lane_floats
 
 
 def named[K, V](name: str, key: K, options: Mapping[K, V]) -> V:

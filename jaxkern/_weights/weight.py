@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._common import checks
-from jaxkern._hopper import lane_floats
+from jaxkern._gpu import lane_floats
 from jaxkern._weights import sources
 from jaxkern._weights.formats import layout
 from jaxkern._weights.formats.base import Arrays, Format, Quantized, Scalable

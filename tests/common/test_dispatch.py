@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from jaxkern._common import device, dispatch
-from jaxkern._triton import support
+from jaxkern._common import device, dispatch, triton_support
 from tests import offline
 from tests.common import toy
 from tests.helpers import assert_close
@@ -60,12 +59,12 @@ T4 = device.Device("gpu", "Tesla T4", sms=40, capability=75)
 @pytest.mark.parametrize(("target", "chosen"), [(RTX, "triton"), (H100, "mosaic"), (CPU, "xla")])
 def test_triton_is_the_default_on_other_gpus(on, monkeypatch, target, chosen):
     on(target)
-    monkeypatch.setattr(support, "missing", lambda: None)
+    monkeypatch.setattr(triton_support, "missing", lambda: None)
     assert dispatch.choose("toy", None, triton=[None]).implementation == chosen
 
 
 def test_triton_can_be_named_on_a_hopper_but_not_on_an_old_gpu(on, monkeypatch):
-    monkeypatch.setattr(support, "missing", lambda: None)
+    monkeypatch.setattr(triton_support, "missing", lambda: None)
     on(H100)
     assert dispatch.choose("toy", "triton", "an obstacle to Mosaic", triton=[]).implementation == "triton"
     on(T4)
@@ -86,7 +85,7 @@ def test_without_a_usable_jax_triton_the_warning_says_what_to_install(on, monkey
 
     on(RTX)
     monkeypatch.setattr(importlib.metadata, "version", version)
-    monkeypatch.setattr(support, "missing", support.missing.__wrapped__)
+    monkeypatch.setattr(triton_support, "missing", triton_support.missing.__wrapped__)
     with pytest.warns(jaxkern.FallbackWarning, match="install jaxkern's `triton` extra"):
         assert dispatch.choose("toy", None, triton=[]).implementation == "xla"
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._hopper import lanes, launch
+from jaxkern._gpu import lanes, launch
 
 
 def halves_of_a_known_zero(ones):

@@ -7,7 +7,7 @@ import pytest
 
 from jaxkern import PagedKVCache
 from jaxkern._common import in_place
-from jaxkern._hopper.launch import launch
+from jaxkern._gpu.launch import launch
 from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.mosaic.combine import combine
@@ -30,7 +30,7 @@ def test_blocks_find_the_items_that_xla_plans():
     for number, q_len, kv_len in [(1, 1, 50), (31, 2, 9000), (32, 2, -4), (40, 1, 2**30), (69, 1, 300)]:
         q_lens[number], kv_lens[number] = q_len, kv_len
     options = Options(True, 12000, 1.0, None, max_q_len=2, ragged=True)
-    tiling = plan.Tiling(rows=4, keys=64, align=16, tiles=7, spread=12, waves=2, startup=256)
+    tiling = plan.Tiling(rows=4, keys=64, align=16, tiles=7, max_runs=12, waves=2, startup=256)
 
     @jax.jit
     def both():
@@ -50,7 +50,7 @@ def test_blocks_find_the_items_that_xla_plans():
     assert set(splits[rows > 0]) > {1} and (rows == 0).any()
     np.testing.assert_array_equal(plan.Item(*got.T).rows, rows)
     np.testing.assert_array_equal(got[rows > 0], want[rows > 0])
-    np.testing.assert_array_equal(recorded, got[: tiling.spread])
+    np.testing.assert_array_equal(recorded, got[: tiling.max_runs])
 
 
 @pytest.mark.parametrize("splits", [(3, 19), pytest.param((2, 10, 37, 73, 150), marks=pytest.mark.gpu)], ids=str)

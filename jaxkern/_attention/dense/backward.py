@@ -1,4 +1,4 @@
-"""The dense backward kernel: one tile of one KV head's keys a block, computed as `gradients` describes.
+"""The dense backward kernel: one tile of one KV head's keys a block, computed as `_flash.backward` describes.
 
 The producer streams the band of queries that see the tile, for each query head of the group. dK and dV are complete
 when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array.
@@ -12,15 +12,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention import gradients, roles
 from jaxkern._attention.dense.bands import Bands, rows_of
-from jaxkern._attention.gradients import PANEL, STEP_ROWS, KeyTile, Queries
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import zeros
 from jaxkern._attention.spans import Ranges, pad_tokens
 from jaxkern._common import in_place
-from jaxkern._hopper import scattered
-from jaxkern._hopper.launch import Refs, divide, launch
+from jaxkern._flash.backward import PANEL, STEP_ROWS, KeyTile, Queries, accumulate
+from jaxkern._gpu import fragments, roles
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.fragments import zeros
+from jaxkern._gpu.launch import Refs, divide, launch
+from jaxkern._gpu.sm90 import tiles
 
 
 def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scale: float) -> tuple[jax.Array, ...]:
@@ -47,11 +47,10 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                (first, head), slot = locate(step), refs.steps.reserve(step)
+                first, head = locate(step)
                 rows = pl.ds(first, STEP_ROWS)
                 places = [(batch, rows, pl.ds(head * dim, dim))] * 2 + [(batch, head, rows)] * 2
-                for source, at, target in zip(refs.queries, places, refs.steps.buffers, strict=True):
-                    plgpu.copy_gmem_to_smem(source.at[at], target.at[slot], refs.steps.full.at[slot])
+                refs.steps.fill(step, *(source.at[at] for source, at in zip(refs.queries, places, strict=True)))
 
             refs.steps.drain(steps)
 
@@ -67,17 +66,17 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
                     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                     staged[...] = dq[:, left : left + staged_width]
                     plgpu.commit_smem()
-                    target = pl.ds(first, STEP_ROWS), pl.ds(head * dim + columns.start + left, staged_width)
-                    scattered.add_tile(staged, refs.dq.at[batch, *target])
+                    target = refs.dq.at[batch, :, pl.ds(head * dim + columns.start + left, staged_width)]
+                    tiles.add_rows(staged, target, first)
 
-            def accumulate() -> tuple[jax.Array, jax.Array]:
+            def run() -> tuple[jax.Array, ...]:
                 masked = lambda step, weights: mask(weights, locate(step)[0], 0.0)
-                return gradients.accumulate(refs, tile, scale, warpgroup, steps, mask=masked, locate=locate, emit=emit)
+                return accumulate(refs, tile, scale, warpgroup, steps, mask=masked, locate=locate, emit=emit)
 
-            results = lax.cond(steps > 0, accumulate, lambda: (zeros(WARPGROUP_ROWS, tile.width),) * 2)
+            results = lax.cond(steps > 0, run, lambda: (zeros(fragments.ROWS, tile.width),) * 2)
             for ref, result in zip((refs.dk, refs.dv), results, strict=True):
                 rows = rows_of(batch, first_key, kv_head, k.shape)
-                scattered.store(ref.at[:, pl.ds(own_column, tile.width)], rows, result)
+                by_row.store(ref.at[:, pl.ds(own_column, tile.width)], rows, result)
             plgpu.wait_smem_to_gmem(0)
 
         roles.specialize(tile.consumers, consume, produce)
@@ -101,7 +100,8 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
         outputs=dict.fromkeys(("dk", "dv"), jax.ShapeDtypeStruct((k.size // dim, dim), dtype)),
         scratch={
             "staged": plgpu.SMEM((tile.consumers, STEP_ROWS, staged_width), jnp.float32, transforms=swizzled),
-            **tile.scratch(dtype, key_arrivals=2, query_arrivals=len(queries)),
+            **tile.scratch(dtype, key_copies=2, query_copies=len(queries)),
+            **tile.dq_scratch(dtype),
         },
         warpgroups=tile.consumers + 1,
     )

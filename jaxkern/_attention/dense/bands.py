@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import keep_columns
 from jaxkern._attention.spans import Ranges, pad_tokens
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper import scattered
+from jaxkern._gpu import fragments
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.masks import keep_columns
 
 
 class Bands(NamedTuple):
@@ -28,13 +27,13 @@ class Bands(NamedTuple):
         cut = lambda x, size: x.reshape(len(x), -1, size)
         end = pl.cdiv(cut(ranges.high, rows).max(2), jnp.int32(columns))
         first = jnp.minimum(cut(jnp.where(ranges.any, ranges.low, 2**31 - 1), rows).min(2) // columns, end)
-        common = cut(ranges.low, WARPGROUP_ROWS).max(2), cut(ranges.high, WARPGROUP_ROWS).min(2)
+        common = cut(ranges.low, fragments.ROWS).max(2), cut(ranges.high, fragments.ROWS).min(2)
         return Bands(ranges, jnp.stack([first, end - first], 2), jnp.stack(common, 2))
 
     def mask(self, batch: jax.Array, first_row: jax.Array) -> "Mask":
         """In a kernel: for the 64 rows from `first_row`."""
-        ranges = Ranges(*(by_row.gather(ref.at[batch], scattered.numbers(first_row)) for ref in self.ranges))
-        group = lax.div(first_row, jnp.int32(WARPGROUP_ROWS))
+        ranges = Ranges(*(by_row.gather(ref.at[batch], fragments.numbers(first_row)) for ref in self.ranges))
+        group = lax.div(first_row, jnp.int32(fragments.ROWS))
         return Mask(ranges, Ranges(self.common[batch, group, 0], self.common[batch, group, 1]))
 
 
@@ -51,5 +50,5 @@ class Mask(NamedTuple):
 
 def rows_of(batch: jax.Array, first_token: jax.Array, head: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """In a kernel: 64 tokens' rows of an array `[B, T, H, D]` seen as `[B · T · H, D]`; −1 past the last token."""
-    token = scattered.numbers(first_token)
+    token = fragments.numbers(first_token)
     return jnp.where(token < shape[1], (batch * shape[1] + token) * shape[2] + head, -1)

@@ -8,10 +8,10 @@ from jax import lax
 
 from jaxkern._attention.dense.backward import backward
 from jaxkern._attention.dense.forward import TILES, forward
-from jaxkern._attention.gradients import Queries
 from jaxkern._attention.spans import Ranges, Spans, take_runs
 from jaxkern._common.dispatch import Choice
 from jaxkern._common.masking import only
+from jaxkern._flash.backward import Queries
 
 
 def obstacle(q: jax.Array) -> str | None:

@@ -13,8 +13,8 @@ import triton.language as tl
 from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
-from jaxkern._attention.gradients import Queries
 from jaxkern._attention.spans import Ranges
+from jaxkern._flash.backward import Queries
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch, padded
 from jaxkern._triton.softmax import HIDDEN, LOG2_E

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,30 +12,27 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks, steps
-from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate
+from jaxkern._delta_rule.mosaic.chunks import CHUNK
 from jaxkern._delta_rule.mosaic.pieces import Cuts, Piece
-from jaxkern._hopper import launch, masks, tiles, windows
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import tiles, windows
 
-_MOST_STAGES = 4
-_WINDOW = windows.TransposedTile()
+_WINDOW = windows.Tile(transposed=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """What one launch does."""
+    """How one launch divides the sequences, and in which direction it takes them."""
 
     dims: chunks.Dims
     scale: float
     cuts: Cuts
-    holders: int  # Warpgroups in a block that hold state.
+    consumers: int  # Warpgroups in a block that hold state.
     reverse: bool
-    summary: bool = False
-    keep: bool = False  # Also store each chunk's state, and going forward E, for the gradient kernel.
-    shares_rows: bool = False  # The tokens after a sequence's end belong to another.
-    prepares: bool = False  # The block finds `solve` and the gates itself. It must hold all of a head's state.
-    linear: bool = False  # Only within a reverse summary: what a block of the linear part does.
+    in_pool: bool = False
 
     @property
     def composes(self) -> bool:
@@ -43,41 +40,7 @@ class Pass:
 
         In a pool the first needs a copy of its state, which the second overwrites.
         """
-        return self.cuts.parts != 2 or self.shares_rows
-
-    @property
-    def uses_q(self) -> bool:
-        return not self.linear and (self.reverse or not self.summary)
-
-    @property
-    def state_in_shared(self) -> bool:
-        """At 256 key channels, registers have no room for a 16-bit copy of the state."""
-        return self.dims.key_panels > 2
-
-    @property
-    def staging_tiles(self) -> int:
-        """For each holder."""
-        for_state = self.dims.key_panels if self.keep or self.state_in_shared else 0
-        return for_state + self.token_tiles if self.separate_staging else max(for_state, self.token_tiles)
-
-    @property
-    def token_tiles(self) -> int:
-        return 0 if self.summary else 1 + (self.keep and not self.reverse)
-
-    @property
-    def separate_staging(self) -> bool:
-        """Whether there is room for states and tokens to leave through tiles of their own."""
-        return self.keep and self.holders == 1 and not self.state_in_shared
-
-    @property
-    def stage_tiles(self) -> int:
-        return self.dims.key_panels * (1 + self.uses_q) + self.holders + 1
-
-    @property
-    def stages(self) -> int:
-        fixed = (self.holders * self.staging_tiles + self.uses_q + self.prepares) * tiles.BYTES + 1024
-        stage = self.stage_tiles * tiles.BYTES + (len(Gate) + 2 * self.prepares) * CHUNK * 4
-        return min(_MOST_STAGES, (launch.SHARED_BYTES - fixed) // stage)
+        return self.cuts.parts != 2 or self.in_pool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,18 +71,6 @@ class Block:
     def item(self, n: jax.Array) -> jax.Array:
         return self.job.dims.item(self.span.row, self.head, self.span.chunk + self.index(n))
 
-    @property
-    def stages(self) -> int:
-        return self.refs.loaded.shape[0]
-
-    def slot(self, n: jax.Array) -> jax.Array:
-        return launch.divide(n, self.stages)[1]
-
-    @property
-    def finds_map(self) -> jax.Array:
-        """Whether the block's channels are those of the linear part of a summary."""
-        return self.first_panel >= self.job.dims.value_panels
-
 
 def locate(job: Pass, refs: Refs, number: jax.Array, head: jax.Array, part: Any = 0) -> Block:
     """The share of the block at this position of the grid."""
@@ -127,14 +78,14 @@ def locate(job: Pass, refs: Refs, number: jax.Array, head: jax.Array, part: Any 
     total = chunks.chunk_count(piece.span.length)
     each = lax.div(total + piece.parts - 1, jnp.int32(piece.parts))
     begin = jnp.minimum(piece.place * each, total)
-    return Block(job, refs, number, piece, head, part * job.holders, begin, jnp.minimum(each, total - begin))
+    return Block(job, refs, number, piece, head, part * job.consumers, begin, jnp.minimum(each, total - begin))
 
 
-def wait_and_clean(block: Block, n: jax.Array, panels: Sequence[Ref]) -> None:
+def wait_and_clean(block: Block, ring: Ring, n: jax.Array, panels: Sequence[Ref]) -> None:
     """Waits for step `n`'s copies, and zeroes the rows of padding in these rows of tiles."""
     refs, row, chunk = block.refs, block.span.row, block.span.chunk + block.index(n)
     padded = refs.padded[row, chunk]
-    plgpu.barrier_wait(refs.loaded.at[block.slot(n)])
+    ring.wait(n)
 
     @pl.when(padded != 0)
     def _() -> None:
@@ -145,13 +96,13 @@ def wait_and_clean(block: Block, n: jax.Array, panels: Sequence[Ref]) -> None:
 
 
 def _corners(block: Block) -> list[tuple[int, jax.Array]]:
-    """Where the calling holder's tiles lie in a `[K, V]` state."""
+    """Where the calling consumer's tiles lie in a `[K, V]` state."""
     column = (block.first_panel + launch.warpgroup()) * tiles.SIZE
     return [(n * tiles.SIZE, column) for n in range(block.job.dims.key_panels)]
 
 
-def first_state(block: Block) -> steps.State:
-    """The calling holder's part of the state at which the block starts.
+def first_state(block: Block, *extra: Callable[[int, jax.Array], jax.Array]) -> steps.State:
+    """The calling consumer's part of the state at which the block starts, plus `extra(row, column)` in each tile.
 
     `refs.starts` is the result of `compose`, or the summary's maps in a pass that does not compose.
     """
@@ -171,20 +122,18 @@ def first_state(block: Block) -> steps.State:
     state = []
     for row, column in _corners(block):
         terms = [windows.load(matrix, _WINDOW, row, column, enabled) for matrix, enabled in sources]
-        if job.summary:  # The linear part's columns follow the constant part's.
-            on_diagonal = column == job.dims.value_panels * tiles.SIZE + row
-            terms.append(masks.select("eq", 0, tiles.full(on_diagonal), tiles.zeros()))
+        terms += [term(row, column) for term in extra]
         state.append(functools.reduce(jnp.add, terms) if terms else tiles.zeros())
     return state
 
 
-def save_last_state(block: Block, state: steps.State) -> None:
-    job, refs, write = block.job, block.refs, block.span.write
-    if job.summary:
-        matrix, enabled = refs.maps.at[block.head, jnp.maximum(write, 0)], write >= 0
-    else:
-        target = refs.final if refs.pool is None else refs.pool
-        matrix = target.at[jnp.maximum(write, 0), block.head]
-        enabled = (write >= 0) & block.piece.is_last
+def save_state(block: Block, state: steps.State, matrix: Ref, enabled: jax.Array) -> None:
+    """Writes the calling consumer's part of `matrix`."""
     for tile, corner in zip(state, _corners(block), strict=True):
         windows.store(matrix, _WINDOW, *corner, tile, enabled)
+
+
+def save_last_state(block: Block, state: steps.State) -> None:
+    """In a sequence's last piece: writes the sequence's result."""
+    target, write = block.refs.final if block.refs.pool is None else block.refs.pool, block.span.write
+    save_state(block, state, target.at[jnp.maximum(write, 0), block.head], (write >= 0) & block.piece.is_last)

@@ -9,6 +9,9 @@ For a chunk of 64 tokens, with γ the running sum of the log decay and rq, rk th
     O = query ⊙ Q S + P E                         query = exp(γ)·scale·rq
     S ← exp(γlast)·S + Kᵀ(write ⊙ E)              write = exp(γlast − γ)·rk·β
 
+This is the WY representation of the chunk's product of Householder-like updates: `solve` is its triangular factor,
+which others call T.
+
 E is each token's error before β weighs it. Keeping β out of it lets the backward pass find dβ without dividing by β.
 q and k reach the tensor cores as they are: normalising only changes the factors.
 """
@@ -24,9 +27,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.sequences import CHUNK, Span
-from jaxkern._hopper import launch, masks, mma, tiles
-from jaxkern._hopper.mma import Shared
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch, masks
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.sm90 import tiles, wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 
 
 class Gate(enum.IntEnum):
@@ -167,7 +171,7 @@ def operands(ref: Ref) -> list[Shared]:
 
 def row_products(a: Ref, b: Ref) -> jax.Array:
     """A Bᵀ, for two rows of shared tiles."""
-    return mma.product(*((x, y.T) for x, y in zip(operands(a), operands(b), strict=True)))
+    return wgmma.product(*((x, y.T) for x, y in zip(operands(a), operands(b), strict=True)))
 
 
 def scores(q: Ref, k: Ref, gates: Ref, scale: float) -> jax.Array:

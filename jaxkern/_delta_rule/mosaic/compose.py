@@ -19,9 +19,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.pieces import Cuts
-from jaxkern._hopper import launch, mma, tiles, windows
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.mma import Shared
+from jaxkern._gpu import launch, roles
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.sm90 import tiles, wgmma, windows
+from jaxkern._gpu.sm90.wgmma import Shared
 
 _TERMS = 3
 _PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))  # The products above float32 rounding, smallest first.
@@ -100,14 +101,9 @@ def _kernel(
         save(tile, first, target)
 
     def apply(step: jax.Array, ahead: jax.Array) -> jax.Array:
-        (earlier, target), queue, products = locate(step), mma.Queue(), []
+        (earlier, target), queue, products = locate(step), wgmma.Queue(), []
 
-        @pl.when(target == launch.warpgroup() * share)
-        def _() -> None:
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(refs.met)
-            plgpu.barrier_wait(refs.met)
-
+        pl.when(target == launch.warpgroup() * share)(lambda: roles.meet(refs.met))
         constant = read(step, column)  # After the fence, which would wait for it.
         for n in range(dims.key_panels):
             terms = _split(ahead)

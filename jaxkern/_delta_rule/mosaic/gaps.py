@@ -11,8 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.sequences import CHUNK, Span
-from jaxkern._hopper import launch, tiles
-from jaxkern._hopper.launch import Refs
+from jaxkern._gpu import launch
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.sm90 import tiles
 
 
 def cleared(like: jax.Array, spans: jax.Array) -> jax.Array:

@@ -8,8 +8,8 @@ The two scans have left each chunk's first state S, the gradient dS of its last 
 and dβ and dg are sums of the same terms, dotted with q and k. Those sums stay in float32: under strong decay they
 cancel almost entirely.
 
-The kernel is bound by memory. A block stays on its SM, and one warpgroup streams the operands, a panel of value
-channels at a time, for one chunk and key head after another. The other two each own 64 key channels of dQ and dK,
+The kernel is bound by memory. A block stays on its SM, and its producer streams the operands, a panel of value
+channels at a time, for one chunk and key head after another. Two consumers each own 64 key channels of dQ and dK,
 summed over the group's value heads in registers. The first of them also makes Wq and the second Wk, and they swap these
 through shared memory.
 """
@@ -27,13 +27,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._common import device
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Tokens
-from jaxkern._hopper import launch, masks, mma, tiles
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.mma import Shared
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch, masks, roles
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import tiles, wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 
-_OWNERS = 2
-_DEPTH = 2  # Of every ring.
+_CONSUMERS = 2
+_STAGES = 2  # Of every ring.
 _now = lax.optimization_barrier  # Stops the compiler putting off a sum, which would keep its terms in registers.
 
 
@@ -47,7 +49,7 @@ class _Work:
 
     @property
     def panels(self) -> int:
-        return min(self.dims.key_panels, _OWNERS)
+        return min(self.dims.key_panels, _CONSUMERS)
 
     @property
     def parts(self) -> int:
@@ -79,33 +81,28 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
     dims, dtype = tokens.dims, tokens.q.dtype
     work = _Work(dims, tokens.scale, tokens.normalize)
     like_q = jax.ShapeDtypeStruct(tokens.q.shape, dtype)
-    ring = lambda arrivals: plgpu.Barrier(num_arrivals=arrivals, num_barriers=_DEPTH)
+    ring = lambda buffers, copies: Ring.allocate(buffers, _STAGES, copies=copies, consumers=_CONSUMERS)
+    value_tiles = tiles.shared(_STAGES, 3, dtype=dtype)  # dO, dV, E
+    state_tiles = tiles.shared(_STAGES, 2, work.panels, dtype=dtype)  # Sᵀ, dSᵀ
     results = launch.launch(
         "delta_rule_gradients",
         functools.partial(_kernel, work),
         grid=(work.blocks,),
-        warpgroups=_OWNERS + 1,
+        warpgroups=_CONSUMERS + 1,
         inputs={"q": tokens.q, "k": tokens.k, "live": tokens.live, "padded": tokens.padded, **operands},
         outputs={
             "dq": like_q,
             "dk": like_q,
-            "dgates": jax.ShapeDtypeStruct((2, work.parts * _OWNERS, dims.items, CHUNK), jnp.float32),
+            "dgates": jax.ShapeDtypeStruct((2, work.parts * _CONSUMERS, dims.items, CHUNK), jnp.float32),
         },
         scratch={
-            "qk": tiles.shared(_DEPTH, 2, work.panels, dtype=dtype),
-            "tables": plgpu.SMEM((_DEPTH, len(Gate), CHUNK), jnp.float32),
-            "value_tiles": tiles.shared(_DEPTH, 3, dtype=dtype),  # dO, dV, E
-            "state_tiles": tiles.shared(_DEPTH, 2, work.panels, dtype=dtype),  # Sᵀ, dSᵀ
-            "weights": tiles.shared(_OWNERS, dtype=dtype),
-            "staging": tiles.shared(_OWNERS, dtype=dtype),
-            "sums": plgpu.SMEM((_OWNERS, 8, CHUNK), jnp.float32),
-            "task_loaded": ring(2 * work.panels),
-            "task_released": ring(_OWNERS),
-            "head_loaded": ring(1),
-            "head_released": ring(_OWNERS),
-            "panel_loaded": ring(5),
-            "panel_released": ring(_OWNERS),
-            "met": plgpu.Barrier(num_arrivals=_OWNERS, num_barriers=2),
+            "tasks": ring(tiles.shared(_STAGES, 2, work.panels, dtype=dtype), 2 * work.panels),  # q, k
+            "heads": ring(plgpu.SMEM((_STAGES, len(Gate), CHUNK), jnp.float32), 1),
+            "panels": ring((value_tiles, state_tiles), 5),
+            "weights": tiles.shared(_CONSUMERS, dtype=dtype),
+            "staging": tiles.shared(_CONSUMERS, dtype=dtype),
+            "sums": plgpu.SMEM((_CONSUMERS, 8, CHUNK), jnp.float32),
+            "met": plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=2),
         },
     )
     dq, dk = results["dq"], results["dk"]
@@ -130,71 +127,47 @@ def _kernel(work: _Work, refs: Refs, block: jax.Array) -> None:
     def each_task(body: Callable[..., None]) -> None:
         pl.loop(0, count)(lambda n: body(work, refs, n, *launch.unravel(block + n * work.blocks, work.shape)))
 
-    @pl.when(launch.warpgroup() == _OWNERS)
-    def _() -> None:
-        plgpu.set_max_registers(40, action="decrease")
-        each_task(_fetch)
-        heads = count * work.dims.group
-        rings = (refs.task_released, refs.head_released, refs.panel_released)
-        for released, used in zip(rings, (count, heads, heads * work.dims.value_panels), strict=True):
-            pl.loop(used, used + _DEPTH)(functools.partial(_claim, released))
-
-    @pl.when(launch.warpgroup() < _OWNERS)
-    def _() -> None:
-        plgpu.set_max_registers(232, action="increase")
+    def consume(_: jax.Array) -> None:
         each_task(_task)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
+    def produce() -> None:
+        each_task(_fetch)
+        refs.tasks.drain(count)
+        refs.heads.drain(count * work.dims.group)
+        refs.panels.drain(count * work.dims.group * work.dims.value_panels)
 
-def _slot(n: jax.Array) -> jax.Array:
-    return n & (_DEPTH - 1)
-
-
-def _claim(released: Ref, n: jax.Array) -> None:
-    """Waits until a ring has room for its `n`th entry."""
-    pl.when(n >= _DEPTH)(lambda: plgpu.barrier_wait(released.at[_slot(n)]))
+    roles.specialize(_CONSUMERS, consume, produce)
 
 
 def _fetch(
     work: _Work, refs: Refs, n: jax.Array, row: jax.Array, chunk: jax.Array, key_head: jax.Array, part: jax.Array
 ) -> None:
-    dims, token = work.dims, chunk * CHUNK
-    _claim(refs.task_released, n)
+    dims, token, stage = work.dims, chunk * CHUNK, refs.tasks.reserve(n)
     for index, source in enumerate((refs.q, refs.k)):
         first = key_head * dims.key_panels + part * work.panels
-        chunks.fetch_panels(source, row, token, first, refs.qk.at[_slot(n), index], refs.task_loaded.at[_slot(n)])
+        chunks.fetch_panels(source, row, token, first, refs.tasks.at(stage).at[index], refs.tasks.full.at[stage])
 
     @pl.loop(0, dims.group)
     def _(member: jax.Array) -> None:
         head, heads_done = key_head * dims.group + member, n * dims.group + member
-        item, slot = dims.item(row, head, chunk), _slot(heads_done)
-        _claim(refs.head_released, heads_done)
-        plgpu.copy_gmem_to_smem(refs.gates.at[item], refs.tables.at[slot], refs.head_loaded.at[slot])
+        item = dims.item(row, head, chunk)
+        refs.heads.fill(heads_done, refs.gates.at[item])
 
         @pl.loop(0, dims.value_panels)
         def _(panel: jax.Array) -> None:
-            panels_done = heads_done * dims.value_panels + panel
-            slot = _slot(panels_done)
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=refs.panel_loaded.at[slot])
-            _claim(refs.panel_released, panels_done)
+            stage = refs.panels.reserve(heads_done * dims.value_panels + panel)
+            values, states = refs.panels.at(stage)
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=refs.panels.full.at[stage])
             for index, source in enumerate((refs.dout, refs.dv)):
-                copy(
-                    chunks.panel(source, row, token, head * dims.value_panels + panel), refs.value_tiles.at[slot, index]
-                )
-            copy(refs.errors.at[item, panel], refs.value_tiles.at[slot, 2])
+                copy(chunks.panel(source, row, token, head * dims.value_panels + panel), values.at[index])
+            copy(refs.errors.at[item, panel], values.at[2])
             for index, source in enumerate((refs.states, refs.dstates)):
-                copy(source.at[item, panel, pl.ds(part * work.panels, work.panels)], refs.state_tiles.at[slot, index])
-
-
-def _meet(refs: Refs, which: int) -> None:
-    """Waits for the other owner, and shows it what this one wrote to shared memory."""
-    plgpu.commit_smem()
-    plgpu.barrier_arrive(refs.met.at[which])
-    plgpu.barrier_wait(refs.met.at[which])
+                copy(source.at[item, panel, pl.ds(part * work.panels, work.panels)], states.at[index])
 
 
 def _own_panel(work: _Work) -> jax.Array:
-    """With only one panel, the second owner repeats the first one's work on it, and drops the result."""
+    """With only one panel, the second consumer repeats the first one's work on it, and drops the result."""
     return jnp.minimum(launch.warpgroup(), work.panels - 1)
 
 
@@ -210,25 +183,24 @@ def _live_rows(x: jax.Array, live: jax.Array | None) -> jax.Array:
 def _task(
     work: _Work, refs: Refs, n: jax.Array, row: jax.Array, chunk: jax.Array, key_head: jax.Array, part: jax.Array
 ) -> None:
-    dims, owner, own, qk = work.dims, launch.warpgroup(), _own_panel(work), refs.qk.at[_slot(n)]
+    dims, consumer, own = work.dims, launch.warpgroup(), _own_panel(work)
     live = None if refs.live is None else tiles.row_vector(refs.live.at[row, chunk])
-    plgpu.barrier_wait(refs.task_loaded.at[_slot(n)])
+    qk = refs.tasks.at(refs.tasks.wait(n))
     if live is not None:
 
         @pl.when(refs.padded[row, chunk] != 0)
         def _() -> None:
-            tiles.keep_rows(qk.at[owner], live)
-            _meet(refs, 0)
+            tiles.keep_rows(qk.at[consumer], live)
+            roles.meet(refs.met.at[0])
 
     def head(member: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
         heads_done = n * dims.group + member
-        gates = refs.tables.at[_slot(heads_done)]
-        dgates = refs.dgates.at[:, part * _OWNERS + owner, dims.item(row, key_head * dims.group + member, chunk)]
-        plgpu.barrier_wait(refs.head_loaded.at[_slot(heads_done)])
+        dgates = refs.dgates.at[:, part * _CONSUMERS + consumer, dims.item(row, key_head * dims.group + member, chunk)]
+        gates = refs.heads.at(refs.heads.wait(heads_done))
         products = _stream(work, refs, heads_done, qk, gates, live, carry[0])
         norms = [tiles.row_vector(gates.at[gate]) for gate in (Gate.Q_NORM, Gate.K_NORM)]
         dq, dk = _combine(work, refs, qk, gates, live, dgates, carry[1], *products)
-        plgpu.barrier_arrive(refs.head_released.at[_slot(heads_done)])
+        refs.heads.release(heads_done)
         return [dq, dk, *norms]
 
     unset = tiles.zeros().sum(1)
@@ -236,19 +208,19 @@ def _task(
     grads = [dq, dk]
     if work.projects:
         for index, grad in enumerate(grads):
-            refs.sums[owner, 6 + index] = (grad * _wide(qk.at[index, own])).sum(1)
-        _meet(refs, 1)
+            refs.sums[consumer, 6 + index] = (grad * _wide(qk.at[index, own])).sum(1)
+        roles.meet(refs.met.at[1])
         for index, norm in enumerate(norms):
             along = sum(tiles.row_vector(refs.sums.at[other, 6 + index]) for other in range(work.panels))
             grads[index] -= _wide(qk.at[index, own]) * tiles.by_row(along * norm * norm)
 
     for grad, target in zip(grads, (refs.dq, refs.dk), strict=True):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        tiles.store(refs.staging.at[owner], grad)
+        tiles.store(refs.staging.at[consumer], grad)
         plgpu.commit_smem()
         tile = chunks.panel(target, row, chunk * CHUNK, key_head * dims.key_panels + part * work.panels + own)
-        pl.when(owner == own)(functools.partial(plgpu.copy_smem_to_gmem, refs.staging.at[owner], tile))
-    plgpu.barrier_arrive(refs.task_released.at[_slot(n)])
+        pl.when(consumer == own)(functools.partial(plgpu.copy_smem_to_gmem, refs.staging.at[consumer], tile))
+    refs.tasks.release(n)
 
 
 def _stream(
@@ -259,36 +231,36 @@ def _stream(
     They are dQ + query ⊙ dO Sᵀ, dV Sᵀ, E dSᵀ, dO Eᵀ or dV Eᵀ, the row sums of Sᵀ ⊙ dSᵀ, and those of Q ⊙ what dQ
     gained. Registers have no room for dO Sᵀ beside dQ, so the last is a difference.
     """
-    owner, own = launch.warpgroup(), _own_panel(work)
+    consumer, own = launch.warpgroup(), _own_panel(work)
     sums: list = [dq, None, None, None]
     before = _now((dq * _wide(qk.at[0, own])).sum(1)) if work.dims.group > 1 else 0
     overlap = tiles.zeros().sum(1)
     for panel in range(work.dims.value_panels):
-        slot = _slot(heads_done * work.dims.value_panels + panel)
-        dout, dv, errors, mine = (Shared(refs.value_tiles.at[slot, index]) for index in (0, 1, 2, owner))
-        state, dstate = (Shared(refs.state_tiles.at[slot, index, own]) for index in (0, 1))
-        plgpu.barrier_wait(refs.panel_loaded.at[slot])
-        queue, terms = mma.Queue(), [(dv, state), (errors, dstate), (mine, errors.T)]
+        panels_done = heads_done * work.dims.value_panels + panel
+        values, states = refs.panels.at(refs.panels.wait(panels_done))
+        dout, dv, errors, mine = (Shared(values.at[index]) for index in (0, 1, 2, consumer))
+        state, dstate = (Shared(states.at[index, own]) for index in (0, 1))
+        queue, terms = wgmma.Queue(), [(dv, state), (errors, dstate), (mine, errors.T)]
         started = [queue.start(term, onto=onto) for term, onto in zip(terms, sums[1:], strict=True)]
         overlap = _now(overlap + (_wide(state.ref) * _wide(dstate.ref)).sum(1))
         queried = _live_rows(_wide(dout.ref) * chunks.down(gates, Gate.QUERY), live)
         sums = queue.finish(queue.start((queried, state), onto=sums[0]), *started)
         plgpu.commit_smem()
-        plgpu.barrier_arrive(refs.panel_released.at[slot])
+        refs.panels.release(panels_done)
     return [*sums, overlap, _now((sums[0] * _wide(qk.at[0, own])).sum(1) - before)]
 
 
 def _combine(
     work: _Work, refs: Refs, qk: Ref, gates: Ref, live: jax.Array | None, dgates: Ref, *values: jax.Array
 ) -> list[jax.Array]:
-    """Adds one value head to dQ and dK, and stores this owner's share of its dg and dβ."""
+    """Adds one value head to dQ and dK, and stores this consumer's share of its dg and dβ."""
     dk, dq, recalled, written, paired, overlap, reading = values
-    owner, own = launch.warpgroup(), _own_panel(work)
+    consumer, own = launch.warpgroup(), _own_panel(work)
     gamma, beta, k_norm, q_norm, read = (tiles.row_vector(gates.at[gate]) for gate in list(Gate)[:5])
 
     # What passes through the states.
     q, k = Shared(qk.at[0, own]), Shared(qk.at[1, own])
-    counted = (owner == own).astype(jnp.float32)
+    counted = (consumer == own).astype(jnp.float32)
     wide_k, fade = _wide(k.ref), jnp.exp2(gates[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm
     dk = dk + written * tiles.by_row(fade * beta) - recalled * tiles.by_row(read)
     reading = (reading - (recalled * wide_k).sum(1) * read) * counted
@@ -297,17 +269,17 @@ def _combine(
     dk, reading, writing = _now((dk, reading, writing))
 
     # What passes from token j to token i inside the chunk.
-    queue, sums = mma.Queue(), refs.sums.at[owner]
-    factor = tiles.by_row(jnp.where(owner == 0, q_norm * work.scale, -k_norm))
+    queue, sums = wgmma.Queue(), refs.sums.at[consumer]
+    factor = tiles.by_row(jnp.where(consumer == 0, q_norm * work.scale, -k_norm))
     weights = _live_rows(paired, live) * factor * chunks.decay_matrix(gates) * chunks.across(gates, Gate.K_NORM)
-    weights = masks.lower(weights, strict=owner)
-    matches = mma.product(*((Shared(qk.at[owner, n]), Shared(qk.at[1, n]).T) for n in range(work.panels)))
+    weights = masks.lower(weights, strict=consumer)
+    matches = wgmma.product(*((Shared(qk.at[consumer, n]), Shared(qk.at[1, n]).T) for n in range(work.panels)))
     flow, betas = weights * matches, chunks.across(gates, Gate.BETA)
     reading += (flow * betas).sum(1)
-    _meet(refs, 0)  # The other owner has finished with the last head's weights.
+    roles.meet(refs.met.at[0])  # The other consumer has finished with the last head's weights.
     tiles.store_column_sums(sums.at[:4], flow)
-    tiles.store(refs.weights.at[owner], weights * betas)
-    _meet(refs, 1)
+    tiles.store(refs.weights.at[consumer], weights * betas)
+    roles.meet(refs.met.at[1])
     of_q, of_k = Shared(refs.weights.at[0]), Shared(refs.weights.at[1])
     adding = [queue.start((of_q, k), onto=dq), queue.start((of_k, k), (of_q.T, q), (of_k.T, k), onto=dk)]
 

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.sequences import Span
-from jaxkern._hopper import launch
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch
+from jaxkern._gpu.ptx import Ref
 
 
 class Piece(NamedTuple):

@@ -1,4 +1,4 @@
-"""The part of the chunked form that does not depend on the state: each chunk's gates and `solve`.
+"""The part of the chunked form that does not depend on the state: each chunk's WY factors, its gates and `solve`.
 
 A block of one warpgroup takes a chunk of one key head, computes K Kᵀ once, and then serves that head's value heads in
 turn. The inverse is a long chain of small dependent products, so the kernel is kept light enough in registers and
@@ -16,9 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Gate, Prepared, Tokens
 from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE
-from jaxkern._hopper import launch, masks, strips, tiles
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import fragments, launch, masks, roles
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import strips, tiles
 
 
 def raw_gates(log_decay: jax.Array, beta: jax.Array) -> jax.Array:
@@ -60,8 +62,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.
             "work": tiles.shared(dtype=jnp.float16),
             "solve_tile": tiles.shared(dtype=dtype),
             "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
-            "raw_ring": plgpu.SMEM((2, 2, CHUNK), jnp.float32),
-            "raw_loaded": plgpu.Barrier(num_barriers=2),
+            "ring": Ring.allocate(plgpu.SMEM((2, 2, CHUNK), jnp.float32), 2, copies=1, consumers=0),
             "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + tokens.normalize)),
         },
     )
@@ -78,8 +79,7 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
         return dims.item(row, group * dims.group + member, chunk)
 
     def fetch_raw(member: Any) -> None:
-        slot = member & 1
-        plgpu.copy_gmem_to_smem(refs.raw.at[item_of(member)], refs.raw_ring.at[slot], refs.raw_loaded.at[slot])
+        refs.ring.fill(member, refs.raw.at[item_of(member)])
 
     fetch_raw(0)
     live = None if refs.live is None else refs.live.at[row, chunk]
@@ -90,9 +90,9 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
     @pl.loop(0, dims.group)
     def _(member: jax.Array) -> None:
         pl.when(member + 1 < dims.group)(lambda: fetch_raw(member + 1))
-        plgpu.barrier_wait(refs.raw_loaded.at[member & 1])
+        raw = refs.ring.at(refs.ring.wait(member))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        growth = value_head(keys, refs.raw_ring.at[member & 1], scale, refs.table, refs.solve_tile, refs.work)
+        growth = value_head(keys, raw, scale, refs.table, refs.solve_tile, refs.work)
         save(refs, item_of(member), refs.table, refs.solve_tile, growth)
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -109,7 +109,7 @@ class Keys(NamedTuple):
 
 def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys:
     """Also puts the normalising factors in `table`. Without `q`, they are 1."""
-    ones = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), tiles.LAYOUT.reduce(1))
+    ones = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), fragments.ROW)
     q_norm = ones if q is None else jax.lax.rsqrt(masks.diagonal(_gram(q, live)) + 1e-6)
     table[Gate.Q_NORM] = q_norm
     gram = _gram(k, live)
@@ -174,7 +174,7 @@ def _invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
         left = strips.blockwise_product(x, strips.keep_squares(block, level, off_diagonal=True))
         x += strips.blockwise_product(left.astype(jnp.float16), x).astype(jnp.float16)
     strips.store_diagonal(work, x)
-    tiles.synchronize()
+    roles.synchronize()
 
     # Then it finds its 16 rows of the inverse by substitution, a block at a time from the right.
     identity = masks.select("eq", 0, tiles.full(1), tiles.zeros())

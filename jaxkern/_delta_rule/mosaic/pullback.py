@@ -2,13 +2,13 @@
 
 A block takes a piece of one value head from its end. Each chunk has three phases:
 
-              two holders, each with 64 value channels of dSᵀ           the third warpgroup
+              two consumers, each with 64 value channels of dSᵀ         the third warpgroup
     scan      `steps.reverse`, leaving dS and dV in shared memory       Wq
     states    dO Sᵀ, dV Sᵀ and E dSᵀ, each for 64 key channels          Wk
     tokens    the products with Wq and Wk, which complete dQ and dK     dg, dβ, and the next chunk's P
 
-A fourth warpgroup starts every copy. Shared memory has room for two chunks of q, k and dO, and one of the rest. So Wk
-takes P's place, and dQ and dK leave through the tiles of q and k.
+A fourth warpgroup, the producer, starts every copy. Shared memory has room for two stages of q, k and dO, and one of
+the rest. So Wk takes P's place, and dQ and dK leave through the tiles of q and k.
 
 Value heads that share a key head are in neighbouring blocks, which form a chain: the first stores a chunk's dQ and dK,
 and the others add theirs in turn, while those are still in L2. The order is fixed, so results repeat bit for bit.
@@ -30,12 +30,14 @@ from jaxkern._common import in_place
 from jaxkern._delta_rule.mosaic import blocks, chunks, steps
 from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, States, Tokens
-from jaxkern._hopper import launch, masks, mma, progress, tiles
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.mma import Shared
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch, masks, roles
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import progress, tiles, wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 
-PANELS = 2  # Of key channels and of value channels, and so the number of holders.
+PANELS = 2  # Of key channels and of value channels, and so the number of consumers.
 _now = lax.optimization_barrier  # Stops the compiler putting off a sum, which would keep its terms in registers.
 _STAGES = 2
 _LONGEST_CHAIN = 4  # Each link rounds dQ and dK to 16 bits once more.
@@ -61,6 +63,7 @@ def run(
     chains, chained, count = dims.group // _chain(dims), _chain(dims) > 1, job.cuts.total * dims.heads
     by_chain = jax.ShapeDtypeStruct((chains * dims.rows, *tokens.q.shape[1:]), dtype)
     vectors = lambda *shape: plgpu.SMEM((*shape, CHUNK), jnp.float32)
+    stage = *[tiles.shared(_STAGES, PANELS, dtype=dtype)] * 3, vectors(_STAGES, len(Gate))  # q, k, dO and the gates.
     results = launch.launch(
         "delta_rule_pullback",
         functools.partial(_kernel, job, tokens.normalize),
@@ -90,22 +93,18 @@ def run(
             "final": dstates.final,
         },
         scratch={
-            "q_tiles": tiles.shared(_STAGES, PANELS, dtype=dtype),
-            "k_tiles": tiles.shared(_STAGES, PANELS, dtype=dtype),
-            "dout_tiles": tiles.shared(_STAGES, PANELS, dtype=dtype),
+            "ring": Ring.allocate(stage, _STAGES, copies=3 * PANELS + 1, consumers=PANELS + 1),
             "error_tiles": tiles.shared(PANELS, dtype=dtype),
             "dv_tiles": tiles.shared(PANELS, dtype=dtype),
             "state_tiles": tiles.shared(PANELS, PANELS, dtype=dtype),  # Sᵀ
             "dstate_tiles": tiles.shared(PANELS, PANELS, dtype=dtype),
             "solve_tile": tiles.shared(dtype=dtype),
             "weights": tiles.shared(2, dtype=dtype),  # Wq·β, and P or Wk·β.
-            "tables": vectors(_STAGES, len(Gate)),
-            "state_sums": vectors(PANELS, 4),  # Three from each holder. `_save_gates` works in the fourth.
+            "state_sums": vectors(PANELS, 4),  # Three from each consumer. `_save_gates` works in the fourth.
             "column_sums": vectors(2, 4),
             "along": vectors(PANELS, 2) if tokens.normalize else None,
             "ticket": plgpu.SMEM((1,), jnp.int32) if chained else None,
             "ticket_taken": plgpu.Barrier() if chained else None,
-            "loaded": plgpu.Barrier(num_arrivals=3 * PANELS + 1, num_barriers=_STAGES),
             "cleaned": None if tokens.live is None else plgpu.Barrier(num_barriers=_STAGES),
             "solve_loaded": plgpu.Barrier(),
             "errors_loaded": plgpu.Barrier(),
@@ -114,7 +113,6 @@ def run(
             "weighed": plgpu.Barrier(),
             "scan_done": plgpu.Barrier(num_arrivals=PANELS),
             "states_done": plgpu.Barrier(num_arrivals=PANELS),
-            "tokens_done": plgpu.Barrier(num_arrivals=PANELS + 1, num_barriers=_STAGES),
             "met": plgpu.Barrier(num_arrivals=PANELS) if tokens.normalize else None,
         },
     )
@@ -148,31 +146,27 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
     @pl.when(launch.warpgroup() == PANELS + 1)
     def _() -> None:
         plgpu.set_max_registers(24, action="decrease")
-        pl.when(block.count > 0)(lambda: _copy(block))
+        pl.when(block.count > 0)(lambda: _produce(block))
 
     @pl.when(launch.warpgroup() < PANELS)
     def _() -> None:
         plgpu.set_max_registers(192, action="increase")
-        step = functools.partial(_hold, block, normalize)
+        step = functools.partial(_consume, block, normalize)
         blocks.save_last_state(block, lax.fori_loop(0, block.count, step, blocks.first_state(block)))
 
 
-def _copy(block: Block) -> None:
+def _produce(block: Block) -> None:
     refs, dims, row = block.refs, block.job.dims, block.span.row
     key_head, member = launch.divide(block.head, dims.group)
     chain, link = launch.divide(member, _chain(dims))
     index = block.number * dims.heads + block.head
-    operands = [
-        (refs.k, key_head, refs.k_tiles),
-        (refs.q, key_head, refs.q_tiles),
-        (refs.dout, block.head, refs.dout_tiles),
-    ]
 
     def fetch_tokens(n: jax.Array) -> None:
-        slot = block.slot(n)
-        for source, head, ring in operands:
-            chunks.fetch_panels(source, row, block.token(n), head * PANELS, ring.at[slot], refs.loaded.at[slot])
-        plgpu.copy_gmem_to_smem(refs.gates.at[block.item(n)], refs.tables.at[slot], refs.loaded.at[slot])
+        stage = refs.ring.stage(n)
+        (q, k, dout, gates), barrier = refs.ring.at(stage), refs.ring.full.at[stage]
+        for source, head, target in ((refs.k, key_head, k), (refs.q, key_head, q), (refs.dout, block.head, dout)):
+            chunks.fetch_panels(source, row, block.token(n), head * PANELS, target, barrier)
+        plgpu.copy_gmem_to_smem(refs.gates.at[block.item(n)], gates, barrier)
 
     def fetch_solve(n: jax.Array) -> None:
         plgpu.copy_gmem_to_smem(refs.solve.at[block.item(n)], refs.solve_tile, refs.solve_loaded)
@@ -191,8 +185,8 @@ def _copy(block: Block) -> None:
 
     def send_keys(n: jax.Array) -> None:
         def both(add: bool) -> None:
-            for ring, target in ((refs.q_tiles, refs.dq), (refs.k_tiles, refs.dk)):
-                send(ring.at[block.slot(n)], target, chain * dims.rows + row, n, key_head, add)
+            for source, target in zip(refs.ring.at(refs.ring.stage(n))[:2], (refs.dq, refs.dk), strict=True):
+                send(source, target, chain * dims.rows + row, n, key_head, add)
 
         if refs.sent is None:
             both(False)
@@ -208,17 +202,17 @@ def _copy(block: Block) -> None:
         if_more = pl.when(n + 1 < block.count)
         plgpu.barrier_wait(refs.scan_done)
         send(refs.dv_tiles, refs.dv, row, n, block.head)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Given `solve`, the holders overwrite dV.
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Given `solve`, the consumers overwrite dV.
         if_more(lambda: fetch_solve(n + 1))
 
         plgpu.barrier_wait(refs.weighed)
         plgpu.barrier_wait(refs.states_done)
-        tiles.synchronize()  # Or the next chunk could overtake a warp that has yet to see these barriers.
+        roles.synchronize()  # Or the next chunk could overtake a warp that has yet to see these barriers.
         if_more(lambda: fetch_kept(n + 1))
 
         if refs.sent is not None:
             pl.when(link > 0)(lambda: progress.wait(refs.sent, index - 1, n + 1))
-        plgpu.barrier_wait(refs.tokens_done.at[block.slot(n)])
+        refs.ring.wait_released(n)
         send_keys(n)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         pl.when(n + 2 < block.count)(lambda: fetch_tokens(n + 2))
@@ -240,15 +234,15 @@ def _assist(block: Block) -> None:
 
     @pl.loop(0, block.count)
     def _(n: jax.Array) -> None:
-        slot = block.slot(n)
-        q, k, dout, gates = (ring.at[slot] for ring in (refs.q_tiles, refs.k_tiles, refs.dout_tiles, refs.tables))
+        stage = refs.ring.stage(n)
+        q, k, dout, gates = refs.ring.at(stage)
         if refs.live is None:
-            plgpu.barrier_wait(refs.loaded.at[slot])
+            refs.ring.wait(n)
         else:
-            blocks.wait_and_clean(block, n, [q, k, dout])
-            plgpu.barrier_arrive(refs.cleaned.at[slot])
+            blocks.wait_and_clean(block, refs.ring, n, [q, k, dout])
+            plgpu.barrier_arrive(refs.cleaned.at[stage])
         scores = _now(chunks.scores(q, k, gates, block.job.scale))
-        pl.when(n > 0)(lambda: plgpu.barrier_wait(refs.tokens_done.at[block.slot(n - 1)]))
+        pl.when(n > 0)(lambda: refs.ring.wait_released(n - 1))
         tiles.store(refs.weights.at[1], scores)
         plgpu.commit_smem()
         plgpu.barrier_arrive(refs.scored)
@@ -262,9 +256,9 @@ def _assist(block: Block) -> None:
 
         plgpu.barrier_wait(refs.states_done)
         _save_gates(refs, gates, by_q + by_k, refs.dgates.at[:, block.item(n)])
-        plgpu.barrier_arrive(refs.tokens_done.at[slot])
+        refs.ring.release(n)
 
-    plgpu.barrier_wait(refs.tokens_done.at[block.slot(block.count - 1)])
+    refs.ring.wait_released(block.count - 1)
 
 
 def _weigh(refs: Refs, which: int, dvalues: Ref, readers: Ref, k: Ref, gates: Ref, factor: jax.Array) -> jax.Array:
@@ -281,7 +275,7 @@ def _weigh(refs: Refs, which: int, dvalues: Ref, readers: Ref, k: Ref, gates: Re
 def _save_gates(refs: Refs, gates: Ref, received: jax.Array, dgates: Ref) -> None:
     """Token t's decay scales every path that starts before t and ends at t or after."""
     reading, writing, carried = (
-        sum(tiles.row_vector(refs.state_sums.at[holder, index]) for holder in range(PANELS)) for index in range(3)
+        sum(tiles.row_vector(refs.state_sums.at[consumer, index]) for consumer in range(PANELS)) for index in range(3)
     )
     sent = sum(tiles.row_vector(refs.column_sums.at[which, warp]) for which in range(2) for warp in range(4))
     beta = tiles.row_vector(gates.at[Gate.BETA])
@@ -317,9 +311,9 @@ def _wide(ref: Ref) -> jax.Array:
     return tiles.widen(tiles.load(ref))
 
 
-def _hold(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -> steps.State:
-    refs, slot, own = block.refs, block.slot(n), launch.warpgroup()
-    q, k, dout, gates = (ring.at[slot] for ring in (refs.q_tiles, refs.k_tiles, refs.dout_tiles, refs.tables))
+def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -> steps.State:
+    refs, stage, own = block.refs, block.refs.ring.stage(n), launch.warpgroup()
+    q, k, dout, gates = refs.ring.at(stage)
 
     def scores() -> Shared:
         plgpu.barrier_wait(refs.scored)
@@ -328,13 +322,13 @@ def _hold(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -> s
 
     values = lambda: tiles.load(dout.at[own], transposed=True)
     chunk = steps.Chunk(chunks.operands(q), chunks.operands(k), Shared(refs.solve_tile), gates, values, scores)
-    plgpu.barrier_wait((refs.loaded if refs.live is None else refs.cleaned).at[slot])
+    plgpu.barrier_wait((refs.ring.full if refs.live is None else refs.cleaned).at[stage])
     dstate = steps.reverse(chunk, dstate, _Results(refs))
 
     q, k = q.at[own], k.at[own]
     dq, dk = _through_states(refs, q, k, dout, gates)
 
-    queue, (of_q, of_k) = mma.Queue(), chunks.operands(refs.weights)
+    queue, (of_q, of_k) = wgmma.Queue(), chunks.operands(refs.weights)
     plgpu.barrier_wait(refs.weighed)
     grads = queue.finish(
         queue.start((of_q, Shared(k)), onto=dq),
@@ -342,22 +336,22 @@ def _hold(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -> s
     )
     if normalize:
         grads = _project(refs, grads, [q, k], gates)
-    tiles.synchronize()  # Every warp's products have read q and k.
+    roles.synchronize()  # Every warp's products have read q and k.
     for grad, tile in zip(grads, (q, k), strict=True):
         tiles.store(tile, grad)
     plgpu.commit_smem()
-    plgpu.barrier_arrive(refs.tokens_done.at[slot])
-    plgpu.barrier_wait(refs.states_done)  # The other holder has read this one's dS.
+    refs.ring.release(n)
+    plgpu.barrier_wait(refs.states_done)  # The other consumer has read this one's dS.
     return dstate
 
 
 def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[jax.Array, jax.Array]:
-    """What reaches this holder's key channels of dQ and dK through S and dS. Stores their share of dg and dβ."""
-    queue, own = mma.Queue(), launch.warpgroup()
+    """What reaches this consumer's key channels of dQ and dK through S and dS. Stores their share of dg and dβ."""
+    queue, own = wgmma.Queue(), launch.warpgroup()
     state, dstate = ([ref.at[panel, own] for panel in range(PANELS)] for ref in (refs.state_tiles, refs.dstate_tiles))
     sums, factor = refs.state_sums.at[own], lambda gate: tiles.row_vector(gates.at[gate])
 
-    def start(values: Ref, matrix: Sequence[Ref]) -> mma.Pending:
+    def start(values: Ref, matrix: Sequence[Ref]) -> wgmma.Pending:
         return queue.start(*zip(chunks.operands(values), map(Shared, matrix), strict=True))
 
     plgpu.barrier_wait(refs.states_loaded)
@@ -386,12 +380,10 @@ def _project(refs: Refs, grads: Sequence[jax.Array], inputs: Sequence[Ref], gate
     """Turns dQ and dK with the normalising factors held fixed into the whole gradients."""
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
         refs.along[launch.warpgroup(), index] = (grad * _wide(x)).sum(1)
-    plgpu.commit_smem()
-    plgpu.barrier_arrive(refs.met)
-    plgpu.barrier_wait(refs.met)
+    roles.meet(refs.met)
     projected = []
     for index, gate in enumerate((Gate.Q_NORM, Gate.K_NORM)):
-        along = sum(tiles.row_vector(refs.along.at[holder, index]) for holder in range(PANELS))
+        along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in range(PANELS))
         norm = tiles.row_vector(gates.at[gate])
         projected.append(grads[index] - _wide(inputs[index]) * tiles.by_row(along * norm * norm))
     return projected

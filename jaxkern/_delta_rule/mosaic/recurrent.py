@@ -24,9 +24,10 @@ from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.sequences import Span
-from jaxkern._hopper import launch, tiles, windows
-from jaxkern._hopper.launch import Refs
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu import launch
+from jaxkern._gpu.launch import Refs
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.sm90 import tiles, windows
 
 _WINDOW_ELEMENTS = 128 * 128
 _REDUCTION_BYTES = 128 * 16  # Four floats from each thread.
@@ -175,7 +176,7 @@ def _run(
     (keys, width), share = window.shape, dims.value_panels * tiles.SIZE // plan.parts
     key_channels = pl.ds(launch.divide(head, dims.group)[0] * keys, keys)
 
-    def spread(x: jax.Array, axis: int) -> jax.Array:
+    def broadcast(x: jax.Array, axis: int) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, window.shape, [axis]), window.layout)
 
     def vector(ref: Ref, axis: int) -> jax.Array:
@@ -205,11 +206,11 @@ def _run(
             v, beta = vector(refs.v.at[*at, channels], 1), refs.beta[*at, head]
             decay = jnp.exp(refs.g[*at, head])
             # Both sums read the old state, so they run side by side.
-            recalled, queried = ((state * spread(x, 0)).sum(0) * decay for x in (k, q))
+            recalled, queried = ((state * broadcast(x, 0)).sum(0) * decay for x in (k, q))
             update = (v - recalled * k_norm) * (beta * k_norm)
             out = (queried + update * (q_across * k_across).sum()) * (q_norm * scale)
             windows.store_row(refs.out.at[*at, channels], window, out)
-            state = state * decay + spread(k, 0) * spread(update, 1)
+            state = state * decay + broadcast(k, 0) * broadcast(update, 1)
             if refs.saves is not None:
                 save(sequences.in_pool(refs.saves[at], target.shape[0]), state)
             return state

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Gate
-from jaxkern._hopper import mma
-from jaxkern._hopper.mma import Shared
-from jaxkern._hopper.ptx import Ref
+from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.sm90 import wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 
 type State = list[jax.Array]  # A float32 tile for each panel of key channels.
 
@@ -47,9 +47,12 @@ class Results(Protocol):
     def save_tokens(self, out: jax.Array, errors: jax.Array | None = None) -> None: ...
 
 
+type Step = Callable[[Chunk, State, Results], State]
+
+
 def forward(chunk: Chunk, state: State, results: Results) -> State:
     """Takes Sᵀ across the chunk, and saves Oᵀ and Eᵀ."""
-    queue, gates = mma.Queue(), chunk.gates
+    queue, gates = wgmma.Queue(), chunk.gates
     narrow = results.state_operands(state)
     recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.k, strict=True)))
     if results.wanted:
@@ -81,7 +84,7 @@ def reverse(chunk: Chunk, state: State, results: Results) -> State:
 
     dV = solveᵀ·(Pᵀ dO + write ⊙ K dS)        dS ← exp(γlast)·dS + Qᵀ(query ⊙ dO) − Kᵀ(read ⊙ dV)
     """
-    queue, gates = mma.Queue(), chunk.gates
+    queue, gates = wgmma.Queue(), chunk.gates
     narrow = results.state_operands(state)
     recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.k, strict=True)))
     results.save_state(narrow)
@@ -106,7 +109,7 @@ def reverse(chunk: Chunk, state: State, results: Results) -> State:
 def reverse_linear(chunk: Chunk, state: State, results: Results) -> State:
     """`reverse` where dO is zero, which leaves no use for q and P."""
     gates, narrow = chunk.gates, results.state_operands(state)
-    queue = mma.Queue()
+    queue = wgmma.Queue()
     recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.k, strict=True)))
     write, decay = chunks.across(gates, Gate.WRITE), chunks.chunk_decay(gates)
     state = [s * decay for s in state]

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 from jaxkern._common import device
 from jaxkern._delta_rule.config import DeltaRuleConfig
-from jaxkern._delta_rule.mosaic import compose, gaps, gradients, pieces, prepare, pullback, scan
+from jaxkern._delta_rule.mosaic import compose, factors, gaps, gradients, pieces, prepare, pullback, scan, summary
 from jaxkern._delta_rule.mosaic.blocks import Pass
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
@@ -28,7 +28,7 @@ def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -
     return max(1, min(room, _most_pieces(longest)))
 
 
-def _holders(dims: Dims, scans: int, config: DeltaRuleConfig) -> int:
+def _consumers(dims: Dims, scans: int, config: DeltaRuleConfig) -> int:
     """Two warpgroups in a block share its loads and P, but one alone finishes sooner if it gets an SM to itself."""
     if dims.key_panels > 2 or dims.value_panels % 2:
         return 1
@@ -49,18 +49,18 @@ def sweep(
     reverse: bool = False,
     keep: bool = False,
 ) -> dict[str, jax.Array]:
-    """Scans every span, none of more than `longest` chunks. The results are those of `scan.run`."""
+    """Scans every span, none of more than `longest` chunks. The results are those of `scan.scan`."""
     dims = tokens.dims
     ragged, parts = states.pool is not None, _pieces(dims, len(spans), longest, config)
-    cuts, holders = pieces.alike(len(spans), parts), _holders(dims, len(spans) * dims.heads * parts, config)
+    cuts, consumers = pieces.alike(len(spans), parts), _consumers(dims, len(spans) * dims.heads * parts, config)
     out = gaps.cleared(values, spans) if ragged else None
     if ragged and len(spans) > 1 and config.pieces is None and (parts > 1 or longest >= _LONG):
-        room = device.sm_count() * holders // (dims.heads * dims.value_panels)
+        room = device.sm_count() * consumers // (dims.heads * dims.value_panels)
         if pieces.share(longest, dims.chunks - len(spans), room) > 1:
             cuts, spans = pieces.by_length(spans, room, _most_pieces(longest))
-    job = Pass(dims, tokens.scale, cuts, holders, reverse, keep=keep, shares_rows=ragged)
+    job = Pass(dims, tokens.scale, cuts, consumers, reverse, in_pool=ragged)
     starts = _starts(job, tokens, prepared, spans, values, states, config)
-    return scan.run(job, tokens, prepared, spans, values, states, starts, out)
+    return scan.scan(job, tokens, factors.Loaded(prepared), spans, values, states, keep=keep, starts=starts, out=out)
 
 
 def _starts(
@@ -80,9 +80,10 @@ def _starts(
     panels = (cuts.split - sequences) * dims.value_panels + max(cuts.split - 2 * sequences, 0) * dims.key_panels
     crowded = dims.heads * panels > device.sm_count()
     pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
-    holders = 2 if pairs and (crowded or config.v_splits == 1) else 1
-    summary = Pass(dims, job.scale, cuts, holders, job.reverse, summary=True)
-    results = scan.run(summary, tokens, prepared, spans, values, states)
+    consumers = 2 if pairs and (crowded or config.v_splits == 1) else 1
+    results = summary.summarize(
+        Pass(dims, job.scale, cuts, consumers, job.reverse), tokens, prepared, spans, values, states
+    )
     if not job.composes:
         return results["maps"]
     return compose.compose(dims, cuts, spans, states.initial if states.pool is None else states.pool, **results)
@@ -107,9 +108,9 @@ def _pullback_pieces(dims: Dims, config: DeltaRuleConfig) -> int | None:
     # Times are in microseconds, from steps measured on an H100.
     def splitting(parts: int) -> float:
         """Halfway between fast decay and slow."""
-        summary = dims.chunks / parts * max(1.4, scans * (2 * (parts - 1) + 1.2 * (parts - 2)) / sms)
+        summarizing = dims.chunks / parts * max(1.4, scans * (2 * (parts - 1) + 1.2 * (parts - 2)) / sms)
         composing = 0 if parts == 2 else 4 * parts * max(1, scans * (parts - 1) / sms)
-        return 0 if parts == 1 else 10 + 20 * scans * parts / sms + (summary + composing) / 2
+        return 0 if parts == 1 else 10 + 20 * scans * parts / sms + (summarizing + composing) / 2
 
     def fused(parts: int) -> float:
         return splitting(parts) + pl.cdiv(scans * parts, sms) * (pl.cdiv(dims.chunks, parts) + 1) * 7
@@ -134,8 +135,9 @@ def forward(
     """Prepares and scans whole rows. With `keep`, the results include the fields of `Prepared`."""
     dims = tokens.dims
     if _prepares_in_scan(dims, config, keep):
-        job = Pass(dims, tokens.scale, pieces.alike(dims.rows, 1), holders=2, reverse=False, keep=keep, prepares=True)
-        return scan.run(job, tokens, prepare.raw_gates(log_decay, beta), spans, values, states)
+        job = Pass(dims, tokens.scale, pieces.alike(dims.rows, 1), consumers=2, reverse=False)
+        computed = factors.Computed(prepare.raw_gates(log_decay, beta), tokens.scale, tokens.normalize, keep)
+        return scan.scan(job, tokens, computed, spans, values, states, keep=keep)
     prepared = prepare.prepare(tokens, log_decay, beta)
     results = sweep(tokens, prepared, spans, values, states, longest=dims.chunks, config=config, keep=keep)
     return results | prepared._asdict()
@@ -154,7 +156,7 @@ def backward(
     """dq, dk, dv, dg, dbeta and the first state's gradient for whole rows, from the `states` and `errors` kept."""
     dims = tokens.dims
     if parts := _pullback_pieces(dims, config):
-        job = Pass(dims, tokens.scale, pieces.alike(dims.rows, parts), holders=2, reverse=True)
+        job = Pass(dims, tokens.scale, pieces.alike(dims.rows, parts), consumers=2, reverse=True)
         starts = _starts(job, tokens, prepared, spans, dout, dstates, config)
         return pullback.run(job, tokens, prepared, spans, dout, dstates, starts, **kept)
     back = sweep(tokens, prepared, spans, dout, dstates, longest=dims.chunks, config=config, reverse=True, keep=True)

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper import scattered
-from jaxkern._hopper.launch import divide
+from jaxkern._gpu import fragments
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.launch import divide
 from jaxkern._moba.lists import Box, Lists, Run
 
 
 def entry_tile(lists: Lists, run: Run, index: jax.Array) -> jax.Array:
     """A run's `index`th 64 entries; −1 past its end."""
-    place = scattered.numbers(index * 64)
+    place = fragments.numbers(index * 64)
     inside = place < run.count
     return jnp.where(inside, by_row.gather(lists.entries, jnp.where(inside, run.first + place, -1)), -1)
 
@@ -25,7 +25,7 @@ def first_query_row(lists: Lists, box: Box, shape: tuple[int, ...]) -> jax.Array
 
 def key_rows(lists: Lists, run: Run, first: Any, shape: tuple[int, ...]) -> jax.Array:
     """The rows in `k [B, T, Hkv, D]` of 64 keys of a run's block, from its `first`."""
-    token = scattered.numbers((lists.origin[0] + run.batch) * shape[1] + run.first_key + first)
+    token = fragments.numbers((lists.origin[0] + run.batch) * shape[1] + run.first_key + first)
     return token * shape[2] + lists.origin[2] + run.kv_head
 
 

@@ -16,16 +16,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._attention.dense.bands import Bands
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import per_row
 from jaxkern._attention.spans import Ranges, pad_tokens
-from jaxkern._hopper import async_mma, launch, ranks, scattered
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper.ring import Ring
+from jaxkern._gpu import cp_async, fragments, launch, ranks, smem, warps
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.fragments import per_row
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 from jaxkern._moba.blocks import MAX_TOP_K, TERMS, as_terms
 
 TILE = 64
-# By head size: consumers, and slots in the ring of terms. The rounds are latency-bound, and want many warps.
+# By head size: consumers, and stages in the ring of terms. The rounds are latency-bound, and want many warps.
 SHAPES = {64: (4, 6), 128: (4, 6), 256: (3, 3)}
 
 
@@ -37,7 +38,7 @@ class Best(NamedTuple):
 
     @staticmethod
     def empty(top_k: int, width: int) -> "Best":
-        place = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, width), 1, layout=by_row.MATRIX)
+        place = plgpu.broadcasted_iota(jnp.int32, (fragments.ROWS, width), 1, layout=fragments.MATRIX)
         return Best(jnp.where(place < top_k, jnp.float32(-jnp.inf), jnp.float32(jnp.inf)), -1 - place)
 
     def absorb(self, gates: jax.Array, first_slot: jax.Array) -> "Best":
@@ -45,7 +46,7 @@ class Best(NamedTuple):
 
         def survey(best: Best, gates: jax.Array) -> tuple:
             top, worst = gates.max(1), best.gates.min(1)
-            return ranks.any_in_warp(top > worst), best, gates, top, worst
+            return warps.any_of(top > worst, fragments.ROW), best, gates, top, worst
 
         def trade(state: tuple) -> tuple:
             _, best, gates, top, worst = state
@@ -63,9 +64,9 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
     """`[B, Tq, Hq, top_k]`: blocks counted from each query's first earlier one, and −1 where there are fewer."""
     (batch_size, tokens, heads, dim), kv_heads = q.shape, means.shape[2]
     group, width = heads // kv_heads, pl.cdiv(top_k, 8) * 8
-    consumers, slots = SHAPES[dim]
-    consumers = min(consumers, pl.cdiv(tokens * group, WARPGROUP_ROWS))
-    bands = Bands.of(Ranges(*(jnp.repeat(x, group, axis=1) for x in earlier)), consumers * WARPGROUP_ROWS, TILE)
+    consumers, stages = SHAPES[dim]
+    consumers = min(consumers, pl.cdiv(tokens * group, fragments.ROWS))
+    bands = Bands.of(Ranges(*(jnp.repeat(x, group, axis=1) for x in earlier)), consumers * fragments.ROWS, TILE)
     tiles = bands.steps.shape[1]
 
     def body(refs: launch.Refs, batch: jax.Array, kv_head: jax.Array, index: jax.Array) -> None:
@@ -76,27 +77,24 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
         def produce() -> None:
             @pl.loop(0, steps * TERMS)
             def _(n: jax.Array) -> None:
-                (step, term), slot = launch.divide(jnp.int32(n), TERMS), ring.reserve(n)
+                step, term = launch.divide(jnp.int32(n), TERMS)
                 at = TERMS - 1 - term, batch, pl.ds(first_slot(step), TILE), pl.ds(kv_head * dim, dim)  # Small first.
-                plgpu.copy_gmem_to_smem(refs.means.at[at], ring.buffers.at[slot], ring.full.at[slot])
+                ring.fill(n, refs.means.at[at])
 
             ring.drain(steps * TERMS)
 
         def consume() -> None:
-            first_row, q_tile = (tile * consumers + warpgroup) * WARPGROUP_ROWS, refs.q_tiles.at[warpgroup]
-            token, member = launch.divide(scattered.numbers(first_row), group)
+            first_row, q_tile = (tile * consumers + warpgroup) * fragments.ROWS, refs.q_tiles.at[warpgroup]
+            token, member = launch.divide(fragments.numbers(first_row), group)
             rows = jnp.where(token < tokens, (batch * tokens + token) * heads + kv_head * group + member, -1)
-            scattered.fetch(refs.q, rows, q_tile)
-            scattered.commit()
+            by_row.fetch(refs.q, rows, q_tile)
+            cp_async.commit()
             mask = refs.bands.mask(batch, first_row)
-            scattered.wait()
+            cp_async.wait(warpgroup=True)
 
             def add_tile(step: jax.Array, best: Best) -> Best:
-                items, gates = [step * TERMS + term for term in range(TERMS)], None
-                for slot in [ring.wait(item) for item in items]:
-                    gates = async_mma.start(q_tile, ring.buffers.at[slot], gates, transpose_b=True)
-                assert gates is not None
-                values = async_mma.finish(gates)
+                items = [step * TERMS + term for term in range(TERMS)]
+                values = wgmma.product(*((Shared(q_tile), Shared(ring.at(ring.wait(item))).T) for item in items))
                 for item in items:
                     ring.release(item)
                 return best.absorb(mask(values, first_slot(step), -jnp.inf), first_slot(step))
@@ -106,7 +104,7 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
 
         lax.cond(warpgroup < consumers, consume, produce)
 
-    tile = lambda count: plgpu.SMEM((count, TILE, dim), q.dtype, transforms=async_mma.SWIZZLED)
+    tile = lambda count: smem.tiled(count, TILE, dim, dtype=q.dtype)
     terms = as_terms(pad_tokens(means, TILE), q.dtype)
     picks = launch.launch(
         "moba_route",
@@ -114,7 +112,10 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
         grid=(batch_size, kv_heads, tiles),
         inputs={"q": q.reshape(-1, dim), "means": terms.reshape(*terms.shape[:3], -1), "bands": bands},
         outputs={"picks": jax.ShapeDtypeStruct((q.size // dim, width), jnp.int32)},
-        scratch={"q_tiles": tile(consumers), "ring": Ring.allocate(tile(slots), slots, copies=1, consumers=consumers)},
+        scratch={
+            "q_tiles": tile(consumers),
+            "ring": Ring.allocate(tile(stages), stages, copies=1, consumers=consumers),
+        },
         warpgroups=consumers + 1,
     )["picks"]
     return picks.reshape(*q.shape[:-1], width)[..., :top_k]

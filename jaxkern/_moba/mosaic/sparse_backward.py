@@ -1,4 +1,4 @@
-"""The sparse backward kernel: a run of one block's queries against one piece of its keys, as `gradients` describes.
+"""The sparse backward kernel: a run of one block's queries against one piece of its keys, in `_flash.backward`'s way.
 
 The producer gathers each step's rows. Those past the run's end are all zero, and so add nothing: there is no mask.
 Each entry's dQ goes to a row of its own, to be summed afterwards. A block's runs add their dK and dV atomically.
@@ -12,12 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention import gradients, roles
-from jaxkern._attention.gradients import STEP_ROWS, KeyTile, Queries
-from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._common import in_place
-from jaxkern._hopper import scattered
-from jaxkern._hopper.launch import Refs, divide, launch
+from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, accumulate
+from jaxkern._gpu import cp_async, fragments, roles
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._moba.lists import Box, Lists
 from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
 
@@ -43,7 +42,7 @@ def backward(
     """
     *_, heads, dim = queries.q.shape
     tile = KeyTile(keys, dim)
-    lag = tile.slots - 2  # Steps that are on their way while the producer waits for a slot.
+    lag = tile.stages - 2  # Steps that are on their way while the producer waits for a stage.
 
     def body(refs: Refs, index: jax.Array, piece: jax.Array) -> None:
         run, ring = refs.lists.run(index), refs.steps
@@ -54,21 +53,21 @@ def backward(
                 first_query_row(refs.lists, box, queries.q.shape),
                 entry_tile(refs.lists, run, jnp.int32(0)),
             )
-            for first in range(0, keys, WARPGROUP_ROWS):
+            for first in range(0, keys, fragments.ROWS):
                 rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
-                scattered.fetch(refs.k, rows, refs.k_tile.at[pl.ds(first, WARPGROUP_ROWS)])
-                scattered.fetch(refs.v, rows, refs.v_tile.at[pl.ds(first, WARPGROUP_ROWS)])
+                by_row.fetch(refs.k, rows, refs.k_tile.at[pl.ds(first, fragments.ROWS)])
+                by_row.fetch(refs.v, rows, refs.v_tile.at[pl.ds(first, fragments.ROWS)])
 
             def hand_over(step: jax.Array, later: int) -> None:
-                scattered.wait(later)
+                cp_async.wait(later, warpgroup=True)
                 pl.when(step == 0)(lambda: plgpu.barrier_arrive(refs.keys_ready))
-                plgpu.barrier_arrive(ring.full.at[ring.slot(step)])
+                plgpu.barrier_arrive(ring.full.at[ring.stage(step)])
 
             def send(step: jax.Array, entries: jax.Array) -> jax.Array:
-                rows, slot = query_rows(entries, box, first_row, heads), ring.reserve(step)
-                for source, target in zip(refs.queries, ring.buffers, strict=True):
-                    (scattered.fetch if source.ndim == 2 else scattered.fetch_values)(source, rows, target.at[slot])
-                scattered.commit()
+                rows = query_rows(entries, box, first_row, heads)
+                for source, target in zip(refs.queries, ring.at(ring.reserve(step)), strict=True):
+                    by_row.fetch(source, rows, target)
+                cp_async.commit()
                 following = entry_tile(refs.lists, run, step + 1)
                 pl.when(step >= lag)(lambda: hand_over(step - lag, lag))
                 return following
@@ -79,16 +78,16 @@ def backward(
             ring.drain(steps)
 
         def emit(entries: jax.Array, columns: Any, dq: jax.Array) -> None:
-            scattered.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * scale)
+            by_row.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * scale)
 
         def consume(warpgroup: jax.Array) -> None:
             unmasked, locate = lambda _, weights: weights, lambda step: entry_tile(refs.lists, run, step)
-            results = gradients.accumulate(refs, tile, scale, warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
+            results = accumulate(refs, tile, scale, warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
             own_key, own_column = tile.share(warpgroup)
-            token = scattered.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
+            token = fragments.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
             for ref, result in zip(refs.sums, results, strict=True):
                 target = ref.at[:, pl.ds(own_column, tile.width)]
-                scattered.add(target, token * box.kv_heads + run.kv_head, result)
+                by_row.scatter(target, token * box.kv_heads + run.kv_head, result, add=True)
 
         pl.when(run.count > 0)(lambda: roles.specialize(tile.consumers, consume, produce))
 
@@ -106,7 +105,7 @@ def backward(
             "sums": sums,
         },
         outputs={"dq": jax.ShapeDtypeStruct((box.entries * pieces, dim), k.dtype)},
-        scratch=tile.scratch(k.dtype, key_arrivals=1, query_arrivals=1),
+        scratch=tile.scratch(k.dtype, key_copies=1, query_copies=1) | tile.dq_scratch(k.dtype),
         warpgroups=tile.consumers + 1,
     )["dq"]
     return dq.reshape(*box.shape, box.picks, pieces, dim), *map(in_place.freeze, sums)

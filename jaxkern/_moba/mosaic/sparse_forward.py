@@ -14,11 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention.gradients import KeyTile
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import Logits, Softmax, per_row, zeros
-from jaxkern._hopper import async_mma, launch, scattered, tiles
-from jaxkern._hopper import rows as by_row
+from jaxkern._flash.backward import KeyTile
+from jaxkern._flash.softmax import Logits, Softmax
+from jaxkern._gpu import cp_async, fragments, launch, roles, smem
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.fragments import per_row, zeros
+from jaxkern._gpu.sm90 import wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 from jaxkern._moba.lists import Box, Lists
 from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
 
@@ -45,41 +47,41 @@ def forward(
         entries_of = lambda step: entry_tile(refs.lists, run, step * warpgroups + warpgroup)
 
         def fetch_queries(entries: jax.Array) -> None:
-            scattered.fetch(refs.q, query_rows(entries, box, first_row, heads), q_tile)
-            scattered.commit()
+            by_row.fetch(refs.q, query_rows(entries, box, first_row, heads), q_tile)
+            cp_async.commit()
 
         def fetch_keys() -> None:
             sides = (refs.k, refs.k_tile), (refs.v, refs.v_tile)
-            parts = [(*side, first) for side in sides for first in range(0, keys, WARPGROUP_ROWS)]
+            parts = [(*side, first) for side in sides for first in range(0, keys, fragments.ROWS)]
             for n, (ref, tile_ref, first) in enumerate(parts):
                 rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
-                rows_ref = tile_ref.at[pl.ds(first, WARPGROUP_ROWS)]
-                pl.when(warpgroup == n % warpgroups)(lambda: scattered.fetch(ref, rows, rows_ref))  # noqa: B023
+                rows_ref = tile_ref.at[pl.ds(first, fragments.ROWS)]
+                pl.when(warpgroup == n % warpgroups)(lambda: by_row.fetch(ref, rows, rows_ref))  # noqa: B023
 
         def attend(step: jax.Array, entries: jax.Array) -> jax.Array:
             following = entries_of(step + 1)
-            scattered.wait()
+            cp_async.wait(warpgroup=True)
 
             def add_tile(n: Any, carry: tuple) -> tuple:
                 (softmax, out), first = carry, n * tile_keys
                 rows = pl.ds(first if out is None else pl.multiple_of(first, tile_keys), tile_keys)
-                scores = async_mma.finish(async_mma.start(q_tile, refs.k_tile.at[rows], transpose_b=True))
+                scores = wgmma.product((Shared(q_tile), Shared(refs.k_tile.at[rows]).T))
 
                 @pl.when(first + tile_keys == keys)
                 def _() -> None:
-                    tiles.synchronize()
+                    roles.synchronize()
                     fetch_queries(following)
 
                 softmax, weights, shrink = softmax.update(scores, gain)
                 out = None if out is None else out * per_row(shrink, out)
-                return softmax, async_mma.finish(async_mma.start(weights.astype(dtype), refs.v_tile.at[rows], out))
+                return softmax, wgmma.product((weights, Shared(refs.v_tile.at[rows])), onto=out)
 
-            softmax = Softmax.empty(WARPGROUP_ROWS)
+            softmax = Softmax.empty(fragments.ROWS)
             if keys == tile_keys:  # The output can have the scores' registers.
                 softmax, out = add_tile(0, (softmax, None))
             else:
-                softmax, out = lax.fori_loop(0, keys // tile_keys, add_tile, (softmax, zeros(WARPGROUP_ROWS, dim)))
-            scattered.store(refs.out, part_rows(entries, piece, pieces), softmax.normalize(out))
+                softmax, out = lax.fori_loop(0, keys // tile_keys, add_tile, (softmax, zeros(fragments.ROWS, dim)))
+            by_row.store(refs.out, part_rows(entries, piece, pieces), softmax.normalize(out))
             by_row.scatter(refs.lse, part_rows(entries, piece, pieces), softmax.lse())
             return following
 
@@ -88,15 +90,15 @@ def forward(
             entries = entries_of(0)
             fetch_keys()
             fetch_queries(entries)
-            scattered.wait()
+            cp_async.wait(warpgroup=True)
             plgpu.barrier_arrive(refs.keys_ready)
             plgpu.barrier_wait(refs.keys_ready)
-            stride = warpgroups * WARPGROUP_ROWS
-            steps = launch.divide(run.count - warpgroup * WARPGROUP_ROWS + stride - 1, stride)[0]
+            stride = warpgroups * fragments.ROWS
+            steps = launch.divide(run.count - warpgroup * fragments.ROWS + stride - 1, stride)[0]
             lax.fori_loop(0, steps, attend, entries)
-            scattered.wait()
+            cp_async.wait(warpgroup=True)
 
-    tile = lambda *shape: plgpu.SMEM((*shape, dim), dtype, transforms=async_mma.SWIZZLED)
+    tile = lambda *shape: smem.tiled(*shape, dim, dtype=dtype)
     rows, shape = box.entries * pieces, (*box.shape, box.picks, pieces)
     results = launch.launch(
         "moba_forward",
@@ -107,7 +109,7 @@ def forward(
         scratch={
             "k_tile": tile(keys),
             "v_tile": tile(keys),
-            "q_tiles": tile(warpgroups, WARPGROUP_ROWS),
+            "q_tiles": tile(warpgroups, fragments.ROWS),
             "keys_ready": plgpu.Barrier(num_arrivals=warpgroups),
         },
         warpgroups=warpgroups,

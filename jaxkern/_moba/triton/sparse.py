@@ -13,7 +13,7 @@ from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
 from jaxkern._attention.dense.triton import sizes
-from jaxkern._attention.gradients import Queries
+from jaxkern._flash.backward import Queries
 from jaxkern._moba.lists import Box, Lists, Run
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch

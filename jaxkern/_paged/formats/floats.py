@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._hopper import lane_extras, lanes
+from jaxkern._gpu import lanes
 from jaxkern._paged.formats import base
 from jaxkern._paged.formats.base import GROUP, Field, Format, Readable, Reductions, Words
 
@@ -58,6 +58,6 @@ class Turbo8(Format):
         codes, (scales,) = planes
         scale, rebias = lanes.repeat(scales, 0), lanes.full(0x7B807B80, jnp.uint32)  # Two of 2¹²⁰.
         # Hopper converts e4m3 only to float16. A code's bits in a bfloat16's places are its value over 2¹²⁰.
-        extended = [lane_extras.permute(word, 0, selector) for word in codes for selector in (0x9180, 0xB3A2)]
+        extended = [lanes.permute(word, 0, selector) for word in codes for selector in (0x9180, 0xB3A2)]
         tiny = [word << 4 & jnp.uint32(0x87F087F0) for word in extended]
         return [lanes.multiply(lanes.multiply(word, rebias, self.dtype), scale, self.dtype) for word in tiny]

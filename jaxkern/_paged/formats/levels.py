@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._hopper import lane_extras, lanes
+from jaxkern._gpu import lanes
 from jaxkern._paged.formats import base
 from jaxkern._paged.formats.base import GROUP, Field, Format, Reductions, Words
 
@@ -45,11 +45,11 @@ class _Table:
     def look_up(self, constants: Words, nibbles: jax.Array, half: int, signs: jax.Array | None = None) -> Words:
         """Two words of the levels that a half word names. The top bit of byte `i` of `signs` negates level `i`."""
         nibbles = _high_half(nibbles, constants[2]) if half else nibbles
-        low = lane_extras.permute(constants[0], self.low[1], nibbles) if any(self.low) else 0
-        high = lane_extras.permute(constants[1], self.high[1], nibbles)
+        low = lanes.permute(constants[0], self.low[1], nibbles) if any(self.low) else 0
+        high = lanes.permute(constants[1], self.high[1], nibbles)
         if signs is not None:
             high = lanes.mask_or(signs, 0x80808080, high)
-        return [lane_extras.permute(low, high, selector) for selector in (0x5140, 0x7362)]
+        return [lanes.permute(low, high, selector) for selector in (0x5140, 0x7362)]
 
     def of_nibbles(self, constants: Words, words: Words) -> list[jax.Array]:
         """A group's levels, from the layout `_NIBBLES`."""
@@ -57,7 +57,7 @@ class _Table:
         for word in words:
             nibbles = word & 0x77777777
             levels += self.look_up(constants, nibbles, 0, word)
-            levels += self.look_up(constants, nibbles, 1, lane_extras.times(word, constants[3]))
+            levels += self.look_up(constants, nibbles, 1, lanes.times(word, constants[3]))
         return levels
 
 
@@ -166,8 +166,8 @@ class Turbo3(_Turbo):
     def unpack(self, constants: Words, *planes: Words) -> list[jax.Array]:
         (word,), (signs,), (scale,) = planes
         # Each product has two copies of the signs, placed so that every nibble's bit 2 is its own and its bit 3 is 0.
-        even = lane_extras.blend(word, 0x33333333, lane_extras.times(signs & 0x5555, constants[4]))
-        odd = lane_extras.blend(word >> 2, 0x33333333, lane_extras.times(signs & 0xAAAA, constants[5]))
+        even = lanes.blend(word, 0x33333333, lanes.times(signs & 0x5555, constants[4]))
+        odd = lanes.blend(word >> 2, 0x33333333, lanes.times(signs & 0xAAAA, constants[5]))
         pairs = [pair for half in range(2) for x in (even, odd) for pair in self.table.look_up(constants, x, half)]
         return _scaled(pairs, _widen_e5m3(scale))
 
@@ -186,4 +186,4 @@ class Turbo2(_Turbo):
         # The level of code `n` is bytes `2n` and `2n + 1`.
         selectors = [(word >> shift & 0x03030303) * 0x22 + 0x10101010 for shift in (0, 2, 4, 6)]
         halves = [half for x in selectors for half in (x, _high_half(x, constants[2]))]
-        return [lane_extras.permute(positive, negative, half) for half in halves]
+        return [lanes.permute(positive, negative, half) for half in halves]

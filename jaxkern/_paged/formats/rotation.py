@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._hopper import lanes
+from jaxkern._gpu import lanes, warps
 
 S1, S2 = b"jaxkern S1", b"jaxkern S2"
 
@@ -59,5 +59,5 @@ def rotate_parts(x: jax.Array, parts: int, *, back: bool = False) -> jax.Array:
         x = lanes.stack(lanes.columns(even + odd) + lanes.columns(even - odd))
     for bit in range(parts.bit_length() - 1):
         sign = jnp.where(part & 1 << bit == 0, jnp.float32(1), jnp.float32(-1))
-        x = x * lanes.stack([sign] * count) + lanes.exchange(x, 1 << bit)
+        x = x * lanes.stack([sign] * count) + warps.shuffle_xor(x, 1 << bit)
     return _flip(x, S1 if back else S2, part, parts)

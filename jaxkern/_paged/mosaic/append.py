@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxkern._common import in_place
-from jaxkern._hopper import lane_floats, lanes
-from jaxkern._hopper.launch import Refs, divide, launch
+from jaxkern._gpu import lane_floats, lanes
+from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._paged.formats.base import GROUP, Format, Reductions
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic.packed_pool import over_columns, plane_offsets

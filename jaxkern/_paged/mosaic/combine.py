@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._attention.softmax import FLOOR, LOG2_E, Softmax
-from jaxkern._hopper import lane_floats, lanes
-from jaxkern._hopper.launch import Refs, divide, launch
+from jaxkern._flash.softmax import FLOOR, LOG2_E, Softmax
+from jaxkern._gpu import lane_floats, lanes, warps
+from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._paged.batch import Batch
 from jaxkern._paged.plan import Item, cdiv
 
@@ -43,7 +43,7 @@ def _merge(
         logits = [jnp.where(run < splits, x * LOG2_E, -jnp.inf) for run, x in zip(runs, lses, strict=True)]
         peak = functools.reduce(jnp.maximum, logits, softmax.peak)
         for distance in distances:
-            peak = jnp.maximum(peak, lanes.exchange(peak, distance))
+            peak = jnp.maximum(peak, warps.shuffle_xor(peak, distance))
         shrink = jnp.exp2(softmax.peak - peak)
         out, total = out * each(shrink), softmax.total * shrink
         for logit, value in zip(logits, values, strict=True):
@@ -54,7 +54,7 @@ def _merge(
     empty = lanes.full(0, jnp.float32, count), Softmax(lanes.full(FLOOR, jnp.float32), lanes.full(0, jnp.float32))
     out, (peak, total) = lax.fori_loop(0, cdiv(splits + ways - 1 >> doublings, RUNS_AT_ONCE), add_runs, empty)
     for n, distance in enumerate(distances):
-        out, total = (jnp.where(n < doublings, x + lanes.exchange(x, distance), x) for x in (out, total))
+        out, total = (jnp.where(n < doublings, x + warps.shuffle_xor(x, distance), x) for x in (out, total))
     return lanes.columns(out * each(jnp.where(total == 0, 0.0, 1 / total))), Softmax(peak, total).lse()
 
 
@@ -76,12 +76,9 @@ def combine(plan: jax.Array, batch: Batch, parts: tuple, results: tuple, tile_ro
         doublings = sum(
             ((item.splits > RUNS_AT_ONCE << n).astype(jnp.int32) for n in range(MAX_DOUBLINGS)), jnp.int32(0)
         )
-        # The tile's pairs form teams, with a member for each way. The teams share out the rows.
-        team, member, teams = (
-            item.split >> doublings + 1,
-            item.split >> 1 & (1 << doublings) - 1,
-            item.splits >> doublings + 1,
-        )
+        # The tile's pairs form groups, with a member for each way. The groups share out the rows.
+        group, groups = item.split >> doublings + 1, item.splits >> doublings + 1
+        member = item.split >> 1 & (1 << doublings) - 1
         rows = jnp.minimum(item.rows - item.first_row, tile_rows) * kv_heads
 
         def merge_rows(first: jax.Array) -> jax.Array:
@@ -97,11 +94,11 @@ def combine(plan: jax.Array, batch: Batch, parts: tuple, results: tuple, tile_ro
             )
             lane_floats.store(refs.results[0], (target, column, 0), out, writes)
             lane_floats.store(refs.results[1], (target, 0 * lane, 0), [lse], writes & (column == 0))
-            return first + teams * (blocks * lanes.WARPS)
+            return first + groups * (blocks * lanes.WARPS)
 
-        @pl.when((item.rows > 0) & (team < teams))
+        @pl.when((item.rows > 0) & (group < groups))
         def _() -> None:
-            lax.while_loop(lambda first: first < rows, merge_rows, (team * blocks + block) * lanes.WARPS)
+            lax.while_loop(lambda first: first < rows, merge_rows, (group * blocks + block) * lanes.WARPS)
 
     inputs = {"plan": plan, "parts": parts, "results": results}
     launch("paged_attention_combine", body, grid=(pairs, blocks, panels), inputs=inputs, outputs={})

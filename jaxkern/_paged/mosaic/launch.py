@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._attention.gradients import Queries
-from jaxkern._attention.roles import WARPGROUP_ROWS
 from jaxkern._common import in_place
+from jaxkern._flash.backward import Queries
+from jaxkern._gpu import fragments
 from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.cache import PagedKVCache
@@ -30,7 +30,7 @@ from jaxkern._paged.packed import BLOCK
 PREFILL = {
     64: Schedule(2, 128, 4, 4, 64, 64),
     128: Schedule(2, 128, 3, 3, 128, 128),
-    256: Schedule(2, 64, 3, 2, 256, 256, turns=False),
+    256: Schedule(2, 64, 3, 2, 256, 256, ping_pong=False),
     512: Schedule(2, 64, 4, 1, 128, 256, overlap=False),
 }
 DECODE = {
@@ -94,31 +94,31 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
         kernel: Callable[..., tuple],
         schedule: Any,
         align: int,
-        spread: int,
+        max_runs: int,
         batch: Batch,
         longest: int,
         startup: int = 0,
     ) -> None:
-        tiling = plan.Tiling.of(batch, options, tuning, schedule.rows, schedule.keys, align, spread, longest, startup)
+        tiling = plan.Tiling.of(batch, options, tuning, schedule.rows, schedule.keys, align, max_runs, longest, startup)
         work = Work.of(batch, options, tiling, decode=longest <= short)
-        written = kernel(work, batch, options, schedule, results)
-        if tiling.spread:
+        written = kernel(work, schedule, results)
+        if tiling.max_runs:
             used_rows = min(schedule.rows, longest * batch.group)
             combine(work.plan(written), batch, written[:2], results, schedule.rows, used_rows=used_rows)
 
     def run_floats(name: str, schedule: Schedule, longest: int, batch: Batch) -> None:
         schedule = _limited(schedule, tuning)
-        spread = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
+        max_runs = tuning.blocks // (batch.kv_heads * dim // schedule.v_width)
         kernel = functools.partial(forward, f"paged_attention_{name}")
-        run(kernel, schedule, Paging.of(batch, schedule.keys).chunk, spread, batch, longest)
+        run(kernel, schedule, Paging.of(batch, schedule.keys).chunk, max_runs, batch, longest)
 
     def run_packed(longest: int, batch: Batch) -> None:
         schedule = _packed_schedule(batch, longest)
-        spread = tuning.blocks * schedule.warpgroups // batch.kv_heads if tuning.blocks > 1 else 0
+        max_runs = tuning.blocks * schedule.warpgroups // batch.kv_heads if tuning.blocks > 1 else 0
         align = schedule.chunk(batch.k_pages.shape[1])
-        run(packed_decode.packed_decode, schedule, align, spread, batch, longest, packed_decode.STARTUP_KEYS)
+        run(packed_decode.packed_decode, schedule, align, max_runs, batch, longest, packed_decode.STARTUP_KEYS)
 
-    short = max(WARPGROUP_ROWS // batch.group, 1)
+    short = max(fragments.ROWS // batch.group, 1)
     if options.ragged or options.max_q_len <= short:
         longest, fewest = min(short, options.max_q_len), max(packed_decode.ROWS // batch.group, 1)
         if not batch.quantized:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._hopper import lanes
-from jaxkern._hopper.launch import divide
+from jaxkern._gpu import lanes, warps
+from jaxkern._gpu.launch import divide
 from jaxkern._paged.formats.base import GROUP, Readable
 from jaxkern._paged.formats.floats import Plain
 from jaxkern._paged.packed import BLOCK, PackedPages, Pages
@@ -55,7 +55,7 @@ class Reader(NamedTuple):
         offsets = plane_offsets(pages, head, token, group)
         # A word that ptxas knows to be the same in all threads is moved into a register anew for every use.
         thread = lanes.thread_ids().astype(jnp.uint32)
-        constants = [lanes.exchange(thread + np.uint32(word), 1) - (thread ^ 1) for word in pages.format.constants]
+        constants = [warps.shuffle_xor(thread + np.uint32(word), 1) - (thread ^ 1) for word in pages.format.constants]
         scale = 1.0 if scales is None else scales[head]
         return Reader(ref, pages.format, groups, offsets, pitches, scale, constants)
 

@@ -1,11 +1,8 @@
 """The second backward kernel: the gradients of the pages, one tile of one sequence's keys a block.
 
-    Pᵀ = exp(logits(K Qᵀ) − lse)      dSᵀ = Pᵀ ⊙ (V dOᵀ − delta)      dV = Pᵀ dO      dK = scale · dSᵀ Q
-
-The tile's K and V stay in shared memory while the producer streams the packed query rows that see them, 64 at a
-time. Keys are the rows of every product, so Pᵀ and dSᵀ feed the next product from registers, and padding among the
-keys spoils only rows that are never written. A consumer's registers hold dK and dV for 64 keys and 128 columns: the
-two consumers split the keys up to head size 128, and the columns at 256.
+The tile's K and V stay in shared memory while the producer streams the packed query rows that see them, and two
+consumers run `_flash.backward`'s step on each 64. Keys are the rows of every product, so padding among the keys spoils
+only rows that are never written.
 
 Sequences may share pages, so the results are added atomically to float32 pools.
 """
@@ -16,20 +13,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention import roles
-from jaxkern._attention.gradients import STEP_ROWS, KeyTile, Queries
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import Logits, keep_columns, per_column, zeros
 from jaxkern._common import in_place
-from jaxkern._hopper import async_mma, scattered
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper.launch import Refs, launch
-from jaxkern._hopper.ring import Ring
+from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, Step, Sums
+from jaxkern._flash.softmax import Logits
+from jaxkern._gpu import fragments, roles
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.launch import Refs, launch
+from jaxkern._gpu.masks import keep_columns
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.mosaic.tiles import Paging
 from jaxkern._paged.plan import cdiv, div
-
-CONSUMERS = 2
 
 
 def page_gradient(
@@ -39,12 +32,11 @@ def page_gradient(
     dim, dtype, group, sequences = batch.q.shape[2], batch.q.dtype, batch.group, batch.sequences
     key_tile, head_rows = KeyTile.widest(dim), len(packed.q) // batch.kv_heads
     width, paging = key_tile.width, Paging.of(batch, key_tile.keys)
-    slots = 4 if width == dim else 2
     logits = Logits(options.scale, options.soft_cap)
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
 
     def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array) -> None:
-        first_key, k_tile, v_tile, ring, turns = tile * paging.keys, refs.k_tile, refs.v_tile, refs.ring, refs.turns
+        first_key = tile * paging.keys
         q_len, q_offset, low, high, first_packed = (refs.facts[sequence, i] for i in range(facts.shape[1]))
 
         def seen_by(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -58,66 +50,46 @@ def page_gradient(
 
         def produce() -> None:
             chunks = paging.find(refs.table, sequence, first_key, low, high)
-            paging.copy_tile(refs.k, chunks, kv_head * dim, k_tile, refs.keys_ready)
-            paging.copy_tile(refs.v, chunks, kv_head * dim, v_tile, refs.keys_ready)
+            paging.copy_tile(refs.k, chunks, kv_head * dim, refs.k_tile, refs.keys_ready)
+            paging.copy_tile(refs.v, chunks, kv_head * dim, refs.v_tile, refs.keys_ready)
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 start = pl.multiple_of(kv_head * head_rows + first_packed + (first_step + step) * STEP_ROWS, STEP_ROWS)
-                slot = ring.reserve(step)
-                for source, target in zip(refs.packed, ring.buffers, strict=True):
-                    plgpu.copy_gmem_to_smem(source.at[pl.ds(start, STEP_ROWS)], target.at[slot], ring.full.at[slot])
+                refs.steps.fill(step, *(source.at[pl.ds(start, STEP_ROWS)] for source in refs.packed))
 
-            ring.drain(steps)
+            refs.steps.drain(steps)
 
         def consume(warpgroup: jax.Array) -> None:
             own_key, own_column = key_tile.share(warpgroup)
-            keys, columns, key = pl.ds(own_key, WARPGROUP_ROWS), pl.ds(own_column, width), first_key + own_key
-            whole_from, whole_until = seen_by(key + WARPGROUP_ROWS - 1)[0], seen_by(key)[1]
+            key, advance = first_key + own_key, Step(refs, key_tile, logits, warpgroup, refs.ping_pong)
+            whole_from, whole_until = seen_by(key + fragments.ROWS - 1)[0], seen_by(key)[1]
 
             def mask(weights: jax.Array, first_row: jax.Array) -> jax.Array:
                 def masked() -> jax.Array:
-                    first, end = seen_by(scattered.numbers(key))
+                    first, end = seen_by(fragments.numbers(key))
                     return keep_columns(weights, first - first_row, end - first_row, 0.0)
 
                 whole = (first_row >= whole_from) & (first_row + STEP_ROWS <= whole_until)
                 return lax.cond(~whole, masked, lambda: weights)
 
-            def add_rows(step: jax.Array, carry: tuple) -> tuple:
-                slot = ring.wait(step)
-                q_tile, do_tile, lse, delta = (buffer.at[slot] for buffer in ring.buffers)
-                across = lambda ref, like: per_column(plgpu.load(ref, layout=by_row.MATRIX.reduce(0)), like)
-                turns.take(warpgroup)
-                scores = async_mma.start(k_tile.at[keys], q_tile, transpose_b=True)
-                d_weights = async_mma.start(v_tile.at[keys], do_tile, transpose_b=True)
-                turns.give(warpgroup)
-                squashed = logits.squash(async_mma.finish(scores, later=1))
-                weights = jnp.exp2(squashed * logits.gain - across(lse, squashed))
-                weights = mask(weights, (first_step + step) * STEP_ROWS)
-                products = async_mma.finish(d_weights)
-                dv = async_mma.start(lax.optimization_barrier(weights.astype(dtype)), do_tile.at[:, columns], carry[1])
-                d_scores = logits.pull_back(weights * (products - across(delta, weights)), squashed)
-                dk = async_mma.start(lax.optimization_barrier(d_scores.astype(dtype)), q_tile.at[:, columns], carry[0])
-                results = async_mma.finish(dk), async_mma.finish(dv)
-                ring.release(step)
-                return results
+            def add_rows(step: jax.Array, sums: Sums) -> Sums:
+                return advance(step, sums, lambda weights: mask(weights, (first_step + step) * STEP_ROWS))
 
             plgpu.barrier_wait(refs.keys_ready)
-            turns.begin(warpgroup)
-            dk, dv = lax.fori_loop(0, steps, add_rows, (zeros(WARPGROUP_ROWS, width), zeros(WARPGROUP_ROWS, width)))
-            turns.end(warpgroup)
+            refs.ping_pong.begin(warpgroup)
+            dk, dv = lax.fori_loop(0, steps, add_rows, advance.zeros())
+            refs.ping_pong.end(warpgroup)
 
-            rows = paging.slots_of(refs.table.at[sequence], scattered.numbers(key), low, high)
+            rows = paging.slots_of(refs.table.at[sequence], fragments.numbers(key), low, high)
             columns = pl.ds(kv_head * dim + own_column, width)
             by_row.scatter(refs.dk.at[:, columns], rows, dk * options.scale, add=True)
             by_row.scatter(refs.dv.at[:, columns], rows, dv, add=True)
 
         needed = jnp.maximum(first_key, low) < jnp.minimum(first_key + paging.keys, high)
-        pl.when(needed)(lambda: roles.specialize(CONSUMERS, consume, produce))
+        pl.when(needed)(lambda: roles.specialize(key_tile.consumers, consume, produce))
 
-    tile = lambda *shape: plgpu.SMEM((*shape, dim), dtype, transforms=async_mma.SWIZZLED)
-    vectors = plgpu.SMEM((slots, STEP_ROWS), jnp.float32)
-    buffers = Queries(tile(slots, STEP_ROWS), tile(slots, STEP_ROWS), vectors, vectors)
+    spare = int(width == dim)  # Up to head size 128, a further stage fits where dSᵀ would be.
     pages = paging.inputs(batch)
     dk, dv = (in_place.new_ref(jnp.zeros(pages[side].shape, jnp.float32)) for side in "kv")
     launch(
@@ -127,12 +99,9 @@ def page_gradient(
         inputs={"facts": facts, "packed": packed, "dk": dk, "dv": dv, **pages},
         outputs={},
         scratch={
-            "k_tile": tile(paging.keys),
-            "v_tile": tile(paging.keys),
-            "keys_ready": plgpu.Barrier(num_arrivals=2 * paging.copies),
-            "ring": Ring.allocate(buffers, slots, copies=len(buffers), consumers=CONSUMERS),
-            "turns": roles.Turns.allocate(True),
+            **key_tile.scratch(dtype, key_copies=2 * paging.copies, query_copies=len(packed), spare_stages=spare),
+            "ping_pong": roles.PingPong.allocate(True),
         },
-        warpgroups=CONSUMERS + 1,
+        warpgroups=key_tile.consumers + 1,
     )
     return in_place.freeze(dk).reshape(batch.k_pages.shape), in_place.freeze(dv).reshape(batch.v_pages.shape)

@@ -15,13 +15,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention import roles
-from jaxkern._attention.gradients import Queries
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import LOG2_E, Logits, per_row, zeros
-from jaxkern._hopper import async_mma, scattered
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper.launch import Refs, launch
+from jaxkern._flash.backward import Queries
+from jaxkern._flash.softmax import LOG2_E, Logits
+from jaxkern._gpu import fragments, roles, smem
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.fragments import per_row, zeros
+from jaxkern._gpu.launch import Refs, launch
+from jaxkern._gpu.sm90 import wgmma
+from jaxkern._gpu.sm90.wgmma import Shared
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
 from jaxkern._paged.plan import Item
@@ -45,7 +46,7 @@ def query_gradient(
     paging, logits = Paging.of(batch, schedule.keys), Logits(options.scale, options.soft_cap)
 
     def body(refs: Refs, index: jax.Array, kv_head: jax.Array) -> None:
-        item, k_ring, v_ring, turns = Item.load(refs.plan, index), refs.k_ring, refs.v_ring, refs.turns
+        item, (k_ring, k_holes), v_ring = Item.load(refs.plan, index), refs.k_ring, refs.v_ring[0]
         given, packed = refs.queries, Queries(refs.q, refs.d_out, refs.lse, refs.delta)
         first_key = lambda step: item.first_key + step * paging.keys
 
@@ -53,19 +54,19 @@ def query_gradient(
             @pl.loop(0, item.steps)
             def _(step: jax.Array) -> None:
                 chunks = paging.find(refs.table, item.sequence, first_key(step), item.low, item.high)
-                paging.send(k_ring, step, refs.k, chunks, kv_head * dim, item, scrub=True)
-                paging.send(v_ring, step, refs.v, chunks, kv_head * dim, item, scrub=True)
+                paging.send(refs.k_ring, step, refs.k, chunks, kv_head * dim, item, scrub=True)
+                paging.send(refs.v_ring, step, refs.v, chunks, kv_head * dim, item, scrub=True)
 
             k_ring.drain(item.steps)
             v_ring.drain(item.steps)
 
         def consume(warpgroup: jax.Array) -> None:
-            first_row = item.first_row + warpgroup * WARPGROUP_ROWS
+            first_row = item.first_row + warpgroup * fragments.ROWS
             q_tile, do_tile = refs.q_tiles.at[warpgroup], refs.do_tiles.at[warpgroup]
-            locate = lambda: item.locate(scattered.numbers(first_row), kv_head, batch)[0]
+            locate = lambda: item.locate(fragments.numbers(first_row), kv_head, batch)[0]
 
             # A row that sees no key is padding, whatever it holds.
-            low, high = options.visible(item.position(scattered.numbers(first_row), group), item.high)
+            low, high = options.visible(item.position(fragments.numbers(first_row), group), item.high)
             lse = by_row.gather(given.lse, locate()) * LOG2_E
             rows = jnp.where((low < high) & (lse != -jnp.inf), locate(), -1)
             lse, delta = jnp.where(rows < 0, jnp.inf, lse), by_row.gather(given.delta, rows)
@@ -73,37 +74,37 @@ def query_gradient(
             gather_tile(given.d_out, rows, do_tile)
             plgpu.commit_smem()
 
-            start = pl.multiple_of(kv_head * head_rows + refs.first_packed[item.sequence] + first_row, WARPGROUP_ROWS)
-            plgpu.copy_smem_to_gmem(q_tile, packed.q.at[pl.ds(start, WARPGROUP_ROWS)])
-            plgpu.copy_smem_to_gmem(do_tile, packed.d_out.at[pl.ds(start, WARPGROUP_ROWS)])
-            by_row.scatter(packed.lse, scattered.numbers(start), lse)
-            by_row.scatter(packed.delta, scattered.numbers(start), delta)
+            start = pl.multiple_of(kv_head * head_rows + refs.first_packed[item.sequence] + first_row, fragments.ROWS)
+            plgpu.copy_smem_to_gmem(q_tile, packed.q.at[pl.ds(start, fragments.ROWS)])
+            plgpu.copy_smem_to_gmem(do_tile, packed.d_out.at[pl.ds(start, fragments.ROWS)])
+            by_row.scatter(packed.lse, fragments.numbers(start), lse)
+            by_row.scatter(packed.delta, fragments.numbers(start), delta)
 
             def add_tile(step: jax.Array, dq: jax.Array) -> jax.Array:
-                slot = k_ring.wait(step)
-                k_tile, holes = k_ring.buffers[0].at[slot], k_ring.buffers[1][slot]
-                turns.take(warpgroup)
-                scores = async_mma.start(q_tile, k_tile, transpose_b=True)
-                d_weights = async_mma.start(do_tile, v_ring.buffers[0].at[v_ring.wait(step)], transpose_b=True)
-                turns.give(warpgroup)
-                squashed = logits.squash(async_mma.finish(scores, later=1))
+                stage = k_ring.wait(step)
+                k_tile, holes = Shared(k_ring.at(stage)), k_holes[stage]
+                refs.ping_pong.take(warpgroup)
+                scores = wgmma.start((Shared(q_tile), k_tile.T))
+                d_weights = wgmma.start((Shared(do_tile), Shared(v_ring.at(v_ring.wait(step))).T))
+                refs.ping_pong.give(warpgroup)
+                squashed = logits.squash(wgmma.finish(scores, later=1)[0])
                 weights = logits.pull_back(jnp.exp2(squashed * logits.gain - per_row(lse, squashed)), squashed)
                 weights = paging.mask(weights, 0.0, options, item, group, first_row, first_key(step), holes)
-                d_scores = weights * (async_mma.finish(d_weights) - per_row(delta, weights))
+                d_scores = weights * (wgmma.finish(d_weights)[0] - per_row(delta, weights))
                 v_ring.release(step)
-                dq = async_mma.finish(async_mma.start(d_scores.astype(dtype), k_tile, dq))
+                dq = wgmma.product((d_scores, k_tile), onto=dq)
                 k_ring.release(step)
                 return dq
 
-            turns.begin(warpgroup)
-            dq = lax.fori_loop(0, item.steps, add_tile, zeros(WARPGROUP_ROWS, dim))
-            turns.end(warpgroup)
+            refs.ping_pong.begin(warpgroup)
+            dq = lax.fori_loop(0, item.steps, add_tile, zeros(fragments.ROWS, dim))
+            refs.ping_pong.end(warpgroup)
             by_row.scatter(refs.dq, locate(), (dq * options.scale).astype(dtype))
             plgpu.wait_smem_to_gmem(0)
 
         pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, consume, produce))
 
-    tiles = plgpu.SMEM((schedule.consumers, WARPGROUP_ROWS, dim), dtype, transforms=async_mma.SWIZZLED)
+    tiles = smem.tiled(schedule.consumers, fragments.ROWS, dim, dtype=dtype)
     packed_type = lambda x: jax.ShapeDtypeStruct((batch.kv_heads * head_rows, *x.shape[1:]), x.dtype)
     packed = launch(
         "paged_attention_dq",
@@ -114,9 +115,9 @@ def query_gradient(
         scratch={
             "q_tiles": tiles,
             "do_tiles": tiles,
-            "k_ring": paging.ring(schedule.k_slots, dim, dtype, schedule.consumers),
-            "v_ring": paging.ring(schedule.v_slots, dim, dtype, schedule.consumers),
-            "turns": roles.Turns.allocate(schedule.turns),
+            "k_ring": paging.ring(schedule.k_stages, dim, dtype, schedule.consumers),
+            "v_ring": paging.ring(schedule.v_stages, dim, dtype, schedule.consumers),
+            "ping_pong": roles.PingPong.allocate(schedule.ping_pong),
         },
         warpgroups=schedule.consumers + 1,
     )

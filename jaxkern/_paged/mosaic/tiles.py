@@ -16,13 +16,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._attention import roles
-from jaxkern._attention.roles import WARPGROUP_ROWS
-from jaxkern._attention.softmax import keep_columns, per_row
-from jaxkern._hopper import rows as by_row
-from jaxkern._hopper import scattered
-from jaxkern._hopper.async_mma import SWIZZLED
-from jaxkern._hopper.ring import Ring
+from jaxkern._gpu import fragments, roles, smem
+from jaxkern._gpu import rows as by_row
+from jaxkern._gpu.fragments import per_row
+from jaxkern._gpu.masks import keep_columns
+from jaxkern._gpu.ring import Ring
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.plan import Item, div
 
@@ -35,16 +33,16 @@ class Schedule:
 
     consumers: int
     keys: int  # In a tile.
-    k_slots: int
-    v_slots: int
-    k_width: int  # Columns in a slot.
+    k_stages: int
+    v_stages: int
+    k_width: int  # Columns in a stage.
     v_width: int
-    overlap: bool = True  # Start a tile's scores before the last tile's P·V, and take their softmax beside it.
-    turns: bool = True  # See `roles.Turns`. Where the softmax is short, waiting for a turn costs more than it saves.
+    overlap: bool = True  # See `Mainloop`.
+    ping_pong: bool = True  # Where the softmax is short, waiting for a turn costs more than it saves.
 
     @property
     def rows(self) -> int:
-        return self.consumers * WARPGROUP_ROWS
+        return self.consumers * fragments.ROWS
 
 
 class Chunks(NamedTuple):
@@ -128,34 +126,35 @@ class Paging:
         page = by_row.gather(row_ref, jnp.where(inside, entry, -1))
         return jnp.where(inside & (page >= 0) & (page < self.pages), key + (page - entry) * self.page_size, -1)
 
-    def ring(self, slots: int, width: int, dtype: Any, consumers: int) -> Ring:
-        """The scratch types for `send`: tiles, each with its holes."""
-        buffers = plgpu.SMEM((slots, self.keys, width), dtype, transforms=SWIZZLED), plgpu.SMEM((slots,), jnp.int32)
-        return Ring.allocate(buffers, slots, copies=self.copies, consumers=consumers, spare=1)
+    def ring(self, stages: int, width: int, dtype: Any, consumers: int) -> tuple[Ring, Any]:
+        """The scratch types for `send`: a ring of tiles, and each stage's holes."""
+        tiles = smem.tiled(stages, self.keys, width, dtype=dtype)
+        ring = Ring.allocate(tiles, stages, copies=self.copies, consumers=consumers, spare=1)
+        return ring, plgpu.SMEM((stages,), jnp.int32)
 
     def send(
-        self, ring: Ring, n: jax.Array, pool_ref: Any, chunks: Chunks, column: jax.Array, item: Item, *, scrub: bool
+        self, scratch: tuple, n: jax.Array, pool_ref: Any, chunks: Chunks, column: jax.Array, item: Item, *, scrub: bool
     ) -> None:
         """Producer: fills the ring's item `n`.
 
         A masked score weighs its row by zero, and zero times NaN is NaN. So with `scrub`, a tile that holds
         padding lands on the ring's spare barrier, and is handed on once that padding is zero.
         """
-        tiles, holes = ring.buffers
-        slot = ring.reserve(n)
-        holes[slot] = chunks.holes
+        ring, holes = scratch
+        stage = ring.reserve(n)
+        holes[stage] = chunks.holes
         if not scrub:
-            self.copy_tile(pool_ref, chunks, column, tiles.at[slot], ring.full.at[slot])
+            self.copy_tile(pool_ref, chunks, column, ring.at(stage), ring.full.at[stage])
             return
         padded = (chunks.first_key < item.low) | (chunks.first_key + self.keys > item.high) | (chunks.holes != 0)
-        self.copy_tile(pool_ref, chunks, column, tiles.at[slot], ring.full.at[jnp.where(padded, ring.slots, slot)])
+        self.copy_tile(pool_ref, chunks, column, ring.at(stage), ring.full.at[jnp.where(padded, ring.stages, stage)])
 
         @pl.when(padded)
         def _() -> None:
-            plgpu.barrier_wait(ring.full.at[ring.slots])
-            self._zero_padding(tiles.at[slot], chunks, item)
+            plgpu.barrier_wait(ring.full.at[ring.stages])
+            self._zero_padding(ring.at(stage), chunks, item)
             plgpu.commit_smem()
-            pl.loop(0, self.copies)(lambda _: plgpu.barrier_arrive(ring.full.at[slot]))
+            pl.loop(0, self.copies)(lambda _: plgpu.barrier_arrive(ring.full.at[stage]))
 
     def _zero_padding(self, tile_ref: Any, chunks: Chunks, item: Item) -> None:
         panels = tile_ref.shape[1] // 64
@@ -165,7 +164,7 @@ class Paging:
             row, column = div(i, panels) * 64, lax.rem(i, jnp.int32(panels)) * 64
             piece = tile_ref.at[pl.ds(pl.multiple_of(row, 64), 64), pl.ds(pl.multiple_of(column, 64), 64)]
             values = piece[...]
-            real = self.is_real(chunks, scattered.numbers(row), item.low, item.high).astype(jnp.int32)
+            real = self.is_real(chunks, fragments.numbers(row), item.low, item.high).astype(jnp.int32)
             piece[...] = jnp.where(per_row(real, values) != 0, values, jnp.zeros_like(values))
 
     def mask(
@@ -174,10 +173,10 @@ class Paging:
     ) -> jax.Array:  # fmt: skip
         """Consumer: `fill` where one of 64 rows does not see a key. Most tiles need no mask, and skip the work."""
         visible = lambda row: options.visible(item.position(row, group), item.high)
-        key = lambda: plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=by_row.MATRIX)
+        key = lambda: plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=fragments.MATRIX)
 
         def masked() -> jax.Array:
-            low, high = visible(scattered.numbers(first_row))
+            low, high = visible(fragments.numbers(first_row))
             kept = keep_columns(values, None if options.window is None else low - first_key, high - first_key, fill)
             return lax.cond(holes != 0, lambda: jnp.where(self.in_hole(holes, key()), fill, kept), lambda: kept)
 

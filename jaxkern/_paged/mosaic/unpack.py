@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._hopper import lanes
-from jaxkern._hopper.launch import Refs, launch
+from jaxkern._gpu import lanes, warps
+from jaxkern._gpu.launch import Refs, launch
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.formats.base import GROUP
 from jaxkern._paged.formats.rotation import rotate_parts
@@ -58,7 +58,7 @@ def _store_quarters(ref: Any, row: jax.Array, column: jax.Array, words: list[jax
     odd, first = lanes.stack([t & 1] * 4) != 0, column + (t & 2) * quarter + (t & 1) * 8
     for i in range(0, len(words), 8):
         low, high = lanes.stack(words[i : i + 4]), lanes.stack(words[i + 4 : i + 8])
-        other = lanes.exchange(jnp.where(odd, low, high), 1)
+        other = warps.shuffle_xor(jnp.where(odd, low, high), 1)
         lanes.store(ref, (row, first, 2 * i), jnp.where(odd, other, low), 16, where)
         lanes.store(ref, (row, first, 2 * i + quarter), jnp.where(odd, high, other), 16, where)
 

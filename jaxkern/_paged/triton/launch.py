@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.custom_batching import sequential_vmap
 
-from jaxkern._attention.softmax import Logits
+from jaxkern._flash.softmax import Logits
 from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.config import Tuning
@@ -45,7 +45,7 @@ def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs:
     tiling = plan.Tiling.of(batch, options, tuning, tile.rows, tile.keys, 1, programs // kv_heads, longest)
     items = plan.plan(batch.sequences, options, batch.group, tiling)
     sizes = {"kv_heads": kv_heads, "group": batch.group, "dim": dim, "width": padded(dim), "tile_rows": tile.rows}
-    part_rows = tiling.spread * kv_heads * tile.rows
+    part_rows = tiling.max_runs * kv_heads * tile.rows
     shapes = {"part": (part_rows, dim), "part_lse": (part_rows,)}
     written = launch(
         paged_attention_forward,
@@ -76,5 +76,5 @@ def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs:
     if not part_rows:
         return results
     used_rows = min(tile.rows, longest * batch.group)
-    count = -(-tiling.spread // 2) * kv_heads * used_rows
+    count = -(-tiling.max_runs // 2) * kv_heads * used_rows
     return launch(paged_attention_combine, count, {**written, "plan": items}, results, **sizes, used_rows=used_rows)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lane_floats, lanes
+from jaxkern._gpu import lane_floats, lanes
 from jaxkern._weights.formats import layout
 
 type Arrays = tuple[jax.Array, ...]
 type Fragments = Iterator[tuple[jax.Array, jax.Array]]
-"""For each step of a block, the `top` and `bottom` operands of `lanes.mma`."""
+"""For each step of a block, the `top` and `bottom` operands of `warps.mma`."""
 type Gains = Sequence[jax.Array] | None
 """Float32 factors for the two rows of each thread's pair."""
 

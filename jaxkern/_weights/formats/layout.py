@@ -1,6 +1,6 @@
 """How a weight lies in memory: in the order in which a warp's threads consume it.
 
-Rows come in tiles of 16 and columns in steps of 32, which is one `lanes.mma`. Thread `4g + t` of a
+Rows come in tiles of 16 and columns in steps of 32, which is one `warps.mma`. Thread `4g + t` of a
 warp owns columns `8t` to `8t + 7` of every step, in rows `g` and `g + 8` of the tile: a row pair.
 Every stored array is `[tiles, chunks, 8, width]`, with the row pair on the third axis and the chunks
 running along K. The last tile is filled with zero rows.

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lane_floats
+from jaxkern._gpu import lane_floats
 from jaxkern._weights.formats import base, layout, quads
 from jaxkern._weights.formats.base import Arrays, Cursor, Fragments
 

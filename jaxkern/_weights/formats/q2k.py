@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lane_floats, lanes
+from jaxkern._gpu import lane_floats, lanes
 from jaxkern._weights.formats import base, layout, quads
 from jaxkern._weights.formats.base import Arrays, Cursor, Fragments
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lane_floats, lanes
+from jaxkern._gpu import lane_floats, lanes, warps
 from jaxkern._weights.formats import base, layout
 from jaxkern._weights.formats.base import Cursor
 
@@ -59,10 +59,10 @@ def share(own: Sequence[Sequence[jax.Array]], spread: bool) -> Iterator[list[jax
     def term_of(step: int, term: jax.Array) -> jax.Array:
         holder = step // len(own)
         if len(own) * _QUAD == layout.STEPS:
-            return lanes.from_quad(term, holder)
+            return warps.from_quad(term, holder)
         if not spread:
-            return lanes.from_pair(term, holder)
-        first, second = (lanes.from_quad(term, 2 * half + holder) for half in range(2))
+            return warps.from_pair(term, holder)
+        first, second = (warps.from_quad(term, 2 * half + holder) for half in range(2))
         return lanes.stack([first, first, second, second])
 
     return ([term_of(step, term) for term in own[step % len(own)]] for step in range(layout.STEPS))

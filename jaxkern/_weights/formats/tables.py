@@ -24,7 +24,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lane_extras, lane_floats, lanes
+from jaxkern._gpu import lane_floats, lanes
 from jaxkern._weights.formats import base, layout, quads
 from jaxkern._weights.formats.base import Arrays, Cursor, Fragments
 
@@ -65,12 +65,12 @@ class _Table(base.Coded):
         def magnitudes(step: int) -> list[jax.Array]:
             """In bytes: both rows of the first column, then of the second. The positive lookup comes first."""
             selectors = (layout.shift_right(word, 16 * (step % 2)) for word in flipped[step // 2])
-            found = [lane_extras.permute(*half, selector) for half, selector in zip(halves, selectors, strict=True)]
+            found = [lanes.permute(*half, selector) for half, selector in zip(halves, selectors, strict=True)]
             return found if self.table[1] > 0 else found[::-1]
 
         def values(code: int) -> jax.Array:
             step, half = divmod(code, 2)
-            positive, negative = (lane_extras.permute(x, bias, 0x5250 + 0x101 * half) for x in magnitudes(step))
+            positive, negative = (lanes.permute(x, bias, 0x5250 + 0x101 * half) for x in magnitudes(step))
             return lanes.subtract(positive, negative, dtype)
 
         return base.scale_steps(values, quads.share(own, quarter.spread), dtype)

@@ -1,16 +1,16 @@
 """Projections of a few rows, all in one launch. The weights' bytes set the time.
 
-A unit of work, usually a block, multiplies one to three slabs (16 rows of a weight each) by up to 16 rows of x:
+A unit of work, usually a block, multiplies one to three tiles (16 rows of a weight each) by up to 16 rows of x:
 
 1. A warpgroup takes 1024 columns a turn, 256 in each warp. A warp loads them straight into registers,
    unpacks them to 16 bits there, and multiplies on the tensor cores, with the weight as the 16-row
    operand and 8 rows of x as the other. x comes through L1, where it stays.
-2. The even turns and the odd ones are two strands, each with float32 sums of its own. One warpgroup
+2. Split-K: the even turns and the odd ones are two splits, each with float32 sums of its own. One warpgroup
    runs both, or two run them side by side.
-3. The strands and then the warps are added up through shared memory, and each thread finishes one output.
+3. The splits and then the warps are added up through shared memory, and each thread finishes one output.
 
 A sum's order depends on K alone, so its bits do not depend on the other projections, on the number of
-rows, or on the plan. Slabs this thin give even a small weight a block on every SM. No weight is used
+rows, or on the plan. Tiles this thin give even a small weight a block on every SM. No weight is used
 twice, so none need be staged in shared memory: the other warps of the SM hide a warp's waits. Where
 they do not suffice, `queued` stands in for step 1.
 """
@@ -26,8 +26,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._hopper import lane_floats, lanes, launch
-from jaxkern._hopper import tiles as shared_tiles
+from jaxkern._gpu import lane_floats, lanes, launch, roles, warps
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
@@ -45,7 +44,7 @@ def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionC
     names = [[f"result_{i}_{n}" for n in range(result_count(p))] for i, p in enumerate(projections)]
 
     def body(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
-        unit = block * plan.teams + _team_and_group(plan)[0]
+        unit = block * plan.block_units + _unit_and_group(plan)[0]
         for i, projection in enumerate(refs.projections):
             out_refs = [getattr(refs, name) for name in names[i]]
             run = functools.partial(_block, plan, refs, projection, out_refs, unit - starts[i], pass_)
@@ -53,11 +52,11 @@ def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionC
 
     products = max(plan.tiles(p) * len(weights_of(p)) for p in projections) * plan.panels
     bits = [w.codec.bits for p in projections for w in weights_of(p) if isinstance(w, QuantizedWeight)]
-    queue = plgpu.SMEM((plan.teams, queued.scratch_words(len(x), max(bits))), jnp.uint32) if plan.queued else None
+    queue = plgpu.SMEM((plan.block_units, queued.scratch_words(len(x), max(bits))), jnp.uint32) if plan.queued else None
     results = launch.launch(
         "few_row_projections",
         body,
-        grid=(pl.cdiv(starts[-1], plan.teams), plan.passes),
+        grid=(pl.cdiv(starts[-1], plan.block_units), plan.passes),
         inputs={"x": x, "projections": list(projections)},
         outputs={
             name: jax.ShapeDtypeStruct((len(x), p.weight.shape[0]), p.dtype)
@@ -65,21 +64,21 @@ def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionC
             for name in own
         },
         scratch={
-            "shares": plgpu.SMEM((plan.teams, products, plan.warpgroups, 4 * lanes.THREADS), jnp.float32),
+            "shares": plgpu.SMEM((plan.block_units, products, plan.warpgroups, 4 * lanes.THREADS), jnp.float32),
             "queue": queue,
-            "summed": plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.teams)
+            "summed": plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.block_units)
             if plan.warpgroups > 1
             else None,
         },
-        warpgroups=plan.teams * plan.warpgroups,
+        warpgroups=plan.block_units * plan.warpgroups,
     )
     return list(results.values())
 
 
-def _team_and_group(plan: Plan) -> tuple[Any, Any]:
-    """The calling warpgroup's team within the block, and its place within the team."""
-    team, group = launch.divide(launch.warpgroup(), plan.warpgroups)
-    return team if plan.teams > 1 else 0, group if plan.warpgroups > 1 else 0
+def _unit_and_group(plan: Plan) -> tuple[Any, Any]:
+    """The calling warpgroup's unit within the block, and its place within the unit."""
+    own_unit, group = launch.divide(launch.warpgroup(), plan.warpgroups)
+    return own_unit if plan.block_units > 1 else 0, group if plan.warpgroups > 1 else 0
 
 
 def _block(
@@ -87,53 +86,53 @@ def _block(
 ) -> None:
     weights, first_row = weights_of(projection), pass_ * (plan.panels * PANEL)
     tiles = [unit * plan.tiles(projection) + n for n in range(plan.tiles(projection))]
-    slabs = [(weight, tile) for tile in tiles for weight in weights]
-    team, group = _team_and_group(plan)
-    shares = [refs.shares.at[team, n, group] for n in range(len(slabs) * plan.panels)]
-    packed = [(weight, tile) for weight, tile in slabs if isinstance(weight, QuantizedWeight)]
-    if plan.strand_by_strand:
-        _add_strands(plan, refs.x, slabs, first_row, shares)
+    operands = [(weight, tile) for tile in tiles for weight in weights]
+    own_unit, group = _unit_and_group(plan)
+    shares = [refs.shares.at[own_unit, n, group] for n in range(len(operands) * plan.panels)]
+    packed = [(weight, tile) for weight, tile in operands if isinstance(weight, QuantizedWeight)]
+    if plan.serial_splits:
+        _add_splits(plan, refs.x, operands, first_row, shares)
     else:
         if plan.queued and len(packed) == 2:
-            accs = queued.multiply(plan, refs.x, packed, refs.queue.at[team])
+            accs = queued.multiply(plan, refs.x, packed, refs.queue.at[own_unit])
         else:
-            accs = _multiply(plan, refs.x, slabs, first_row, group, plan.warpgroups)
+            accs = _multiply(plan, refs.x, operands, first_row, group, plan.warpgroups)
         for share, acc in zip(shares, accs, strict=True):
             share[...] = acc.reshape(-1)
     if plan.warpgroups > 1:
-        plgpu.barrier_arrive(refs.summed.at[team])
-        plgpu.barrier_wait(refs.summed.at[team])
+        plgpu.barrier_arrive(refs.summed.at[own_unit])
+        plgpu.barrier_wait(refs.summed.at[own_unit])
     else:
-        shared_tiles.synchronize()
+        roles.synchronize()
 
     def finish_part(part: int) -> None:
         outputs = list(itertools.product(enumerate(tiles), range(plan.panels)))
         for (n, tile), panel in outputs[part :: plan.warpgroups]:
             own = range(n * len(weights), (n + 1) * len(weights))
-            totals = [_total(refs.shares.at[team, slab * plan.panels + panel]) for slab in own]
+            totals = [_total(refs.shares.at[own_unit, i * plan.panels + panel]) for i in own]
             _finish(projection, totals, out_refs, tile, first_row + panel * PANEL)
 
     for part in range(plan.warpgroups):
         pl.when(group == part)(functools.partial(finish_part, part))
 
 
-def _add_strands(
-    plan: Plan, x_ref: Any, slabs: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, shares: list[Any]
+def _add_splits(
+    plan: Plan, x_ref: Any, operands: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, shares: list[Any]
 ) -> None:
-    """Runs the strands one after the other, and adds them up in `shares`."""
+    """Runs the splits one after the other, and adds them up in `shares`."""
     for share in shares:
         share[...] = lanes.full(0, jnp.float32, 4).reshape(-1)
 
-    @pl.loop(0, plan.strands)
-    def _(strand: jax.Array) -> None:
-        for share, acc in zip(shares, _multiply(plan, x_ref, slabs, first_row, strand, plan.strands), strict=True):
+    @pl.loop(0, plan.splits)
+    def _(split: jax.Array) -> None:
+        for share, acc in zip(shares, _multiply(plan, x_ref, operands, first_row, split, plan.splits), strict=True):
             share[...] = plgpu.load(share, layout=plgpu.Layout.WG_STRIDED(share.shape, vec_size=4)) + acc.reshape(-1)
 
 
 def _multiply(
-    plan: Plan, x_ref: Any, slabs: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, first: Any, stride: int
+    plan: Plan, x_ref: Any, operands: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, first: Any, stride: int
 ) -> list[jax.Array]:
-    """Each warp's share of the product of every slab, given as a weight and a tile of it, with every panel of x.
+    """Each warp's share of the product of every operand, given as a weight and a tile of it, with every panel of x.
 
     It covers turn `first`, and every `stride`th from there.
     """
@@ -141,11 +140,11 @@ def _multiply(
     warp, lane = lanes.warp_and_lane()
     # Rows and tiles past the end repeat the last one, and their results are dropped.
     x_rows = [jnp.minimum(first_row + panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
-    tiles = [lanes.full(jnp.minimum(tile, pl.cdiv(w.shape[0], TILE) - 1), jnp.int32) for w, tile in slabs]
-    formats = [stored(weight) for weight, _ in slabs]
+    tiles = [lanes.full(jnp.minimum(tile, pl.cdiv(w.shape[0], TILE) - 1), jnp.int32) for w, tile in operands]
+    formats = [stored(weight) for weight, _ in operands]
 
-    def turn(n: jax.Array, strands: list[list[jax.Array]]) -> list[list[jax.Array]]:
-        accs, *waiting = strands  # A warpgroup that has both swaps them after every turn.
+    def turn(n: jax.Array, splits: list[list[jax.Array]]) -> list[list[jax.Array]]:
+        accs, *waiting = splits  # A warpgroup that has both swaps them after every turn.
         block = (n * stride + first) * lanes.WARPS + warp
         cursors = [Cursor(tile, block, lane, columns, columns % SPAN > 0) for tile in tiles]
         fetched = [codec.fetch(refs, at) for (codec, refs), at in zip(formats, cursors, strict=True)]
@@ -153,14 +152,14 @@ def _multiply(
         xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, has_step(s)) for row in x_rows] for s in range(STEPS)]
         fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
         for x, *weights in zip(xs, *fragments, strict=True):
-            operands = zip(accs, itertools.product(weights, x), strict=True)
-            accs = [lanes.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in operands]
+            terms = zip(accs, itertools.product(weights, x), strict=True)
+            accs = [warps.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in terms]
         return [*waiting, accs]
 
     turns, _ = launch.divide(jnp.int32(pl.cdiv(columns, SPAN) + stride - 1) - first, stride)
-    zeros = [lanes.full(0, jnp.float32, 4)] * (len(slabs) * plan.panels)
-    strands = lax.fori_loop(0, turns, turn, [zeros] * (plan.strands // stride))
-    return [functools.reduce(jnp.add, accs) for accs in zip(*strands, strict=True)]
+    zeros = [lanes.full(0, jnp.float32, 4)] * (len(operands) * plan.panels)
+    splits = lax.fori_loop(0, turns, turn, [zeros] * (plan.splits // stride))
+    return [functools.reduce(jnp.add, accs) for accs in zip(*splits, strict=True)]
 
 
 def _total(shares: Any) -> jax.Array:

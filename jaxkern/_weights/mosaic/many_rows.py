@@ -24,10 +24,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxkern._attention import roles
 from jaxkern._common import device
-from jaxkern._hopper import lane_wgmma, lanes, launch, tiles, windows
-from jaxkern._hopper.ring import Ring
+from jaxkern._gpu import fragments, lanes, launch, roles, smem
+from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import tiles, wgmma, windows
+from jaxkern._gpu.sm90.wgmma import Pending, Shared, Words
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, TILE
 from jaxkern._weights.mosaic.route import Tiling
@@ -72,10 +73,10 @@ def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Ti
     staged = (tiling.consumers, tiling.rows // tiles.SIZE) if dtype == x.dtype else None
     room = launch.SHARED_BYTES - _BARRIER_BYTES - (math.prod(staged) * tiles.BYTES if staged else 0)
     x_bytes, code_bytes = tiling.rows * tiles.SIZE * x.dtype.itemsize, tiling.outputs * BLOCK * bits // 8
-    code_slots = min(room // (_PARTS * x_bytes + code_bytes), _DEPTH)
-    x_slots = min((room - code_slots * code_bytes) // x_bytes, _DEPTH * _PARTS)
-    x_tiles = plgpu.SMEM((x_slots, tiling.rows, tiles.SIZE), x.dtype, transforms=(tiles.SWIZZLE,))
-    codes = lane_wgmma.shared_words(code_slots, tiling.outputs // TILE, bits)
+    code_stages = min(room // (_PARTS * x_bytes + code_bytes), _DEPTH)
+    x_stages = min((room - code_stages * code_bytes) // x_bytes, _DEPTH * _PARTS)
+    x_tiles = tiles.shared(x_stages, dtype=x.dtype, rows=tiling.rows)
+    codes = smem.word_matrices(code_stages, tiling.outputs // TILE, bits)
 
     def body(refs: launch.Refs, worker: jax.Array) -> None:
         consume, produce = (functools.partial(role, work, refs, worker) for role in (_consume, _produce))
@@ -88,8 +89,8 @@ def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Ti
         inputs={"x": x, "arrays": weight.arrays},
         outputs={"y": jax.ShapeDtypeStruct((len(x), weight.shape[0]), dtype)},
         scratch={
-            "x_ring": Ring.allocate(x_tiles, x_slots, copies=1, consumers=tiling.consumers),
-            "code_ring": Ring.allocate(codes, code_slots, copies=1, consumers=tiling.consumers),
+            "x_ring": Ring.allocate(x_tiles, x_stages, copies=1, consumers=tiling.consumers),
+            "code_ring": Ring.allocate(codes, code_stages, copies=1, consumers=tiling.consumers),
             "staged": tiles.shared(*staged, dtype=dtype) if staged else None,
         },
         warpgroups=tiling.consumers + 1,
@@ -100,22 +101,18 @@ def _produce(work: _Work, refs: launch.Refs, worker: jax.Array) -> None:
     """What lies past the end of x or of the codes arrives as zeros."""
     tiling, bits, turns = work.tiling, work.weight.codec.bits, work.turns(worker)
 
-    def copy(source: Any, ring: Ring, item: jax.Array) -> None:
-        slot = ring.reserve(item)
-        plgpu.copy_gmem_to_smem(source, ring.buffers.at[slot], ring.full.at[slot])
-
     @pl.loop(0, turns)
     def _(turn: jax.Array) -> None:
         row, output = work.corner(worker, turn)
-        slabs = pl.ds(launch.divide(output, TILE)[0], tiling.outputs // TILE)
+        weight_tiles = pl.ds(launch.divide(output, TILE)[0], tiling.outputs // TILE)
 
         @pl.loop(0, work.blocks)
         def _(block: jax.Array) -> None:
             item = turn * work.blocks + block
-            copy(refs.arrays[0].at[slabs, pl.ds(block * bits, bits)], refs.code_ring, item)
+            refs.code_ring.fill(item, refs.arrays[0].at[weight_tiles, pl.ds(block * bits, bits)])
             for part in range(_PARTS):
                 columns = pl.ds(block * BLOCK + part * tiles.SIZE, tiles.SIZE)
-                copy(refs.x.at[pl.ds(row, tiling.rows), columns], refs.x_ring, item * _PARTS + part)
+                refs.x_ring.fill(item * _PARTS + part, refs.x.at[pl.ds(row, tiling.rows), columns])
 
     refs.code_ring.drain(turns * work.blocks)
     refs.x_ring.drain(turns * work.blocks * _PARTS)
@@ -127,36 +124,36 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
 
     def fetch_scales(output: jax.Array, block: jax.Array | int) -> Any:
         warp, lane = lanes.warp_and_lane()
-        # Slabs past the end repeat the last one's scales, and their results are dropped.
-        slab = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
-        slab = jnp.minimum(slab, refs.arrays[0].shape[0] - 1)
-        at = Cursor(slab, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0, spread=True)
+        # Tiles past the end repeat the last one's scales, and their results are dropped.
+        tile = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
+        tile = jnp.minimum(tile, refs.arrays[0].shape[0] - 1)
+        at = Cursor(tile, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0, spread=True)
         return codec.fetch_scales(refs.arrays, at)
 
     def one_tile(turn: jax.Array, scales: Any) -> Any:
         row, output = work.corner(worker, turn)
         _, next_output = work.corner(worker, turn + 1)
 
-        def one_block(block: jax.Array, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        def one_block(block: jax.Array, carry: tuple[Any, Pending]) -> tuple[Any, Pending]:
             scales, sums = carry
             item, last = turn * work.blocks + block, block == work.blocks - 1
             codes = code_ring.buffers.at[code_ring.wait(item), pl.ds(consumer * lanes.WARPS, lanes.WARPS)]
-            fragments = codec.unpack((lane_wgmma.load_words(codes), scales), refs.x.dtype)
+            unpacked = codec.unpack((smem.load_word_matrices(codes), scales), refs.x.dtype)
             for part in range(_PARTS):
-                steps = list(itertools.islice(fragments, 2))
-                sums = lane_wgmma.start(sums, steps, x_ring.buffers.at[x_ring.wait(item * _PARTS + part)])
+                weights = Words(list(itertools.islice(unpacked, 2)))
+                sums = wgmma.start((weights, Shared(x_ring.at(x_ring.wait(item * _PARTS + part))).T), onto=sums)
                 if part == 0:
                     plgpu.commit_smem()
                     code_ring.release(item)
                     scales = fetch_scales(jnp.where(last, next_output, output), jnp.where(last, 0, block + 1))
                 # The product before this one is done with its tile of x.
-                lane_wgmma.wait(1)
+                wgmma.wait(later=1)
                 pl.when(part > 0 or block > 0)(functools.partial(x_ring.release, item * _PARTS + part - 1))
             return scales, sums
 
-        zeros = plgpu.layout_cast(jnp.zeros((tiles.SIZE, work.tiling.rows), jnp.float32), tiles.LAYOUT)
+        zeros = Pending(fragments.zeros(tiles.SIZE, work.tiling.rows))
         scales, sums = lax.fori_loop(0, work.blocks, one_block, (scales, zeros))
-        sums = lane_wgmma.finish(sums)
+        (sums,) = wgmma.finish(sums)
         x_ring.release((turn + 1) * work.blocks * _PARTS - 1)
         _store(refs, consumer, sums, row, output + consumer * tiles.SIZE)
         return scales
@@ -170,11 +167,11 @@ def _store(refs: launch.Refs, consumer: jax.Array, sums: jax.Array, row: jax.Arr
     pieces = [(row + n, sums[:, n : n + tiles.SIZE]) for n in range(0, sums.shape[1], tiles.SIZE)]
     if refs.staged is None:  # Eight threads hold 32 adjacent bytes of float32, a whole sector.
         for first, piece in pieces:
-            windows.store(refs.y, windows.TransposedTile(), first, output, piece)
+            windows.store(refs.y, windows.Tile(transposed=True), first, output, piece)
         return
     staged = refs.staged.at[consumer]
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    tiles.synchronize()
+    roles.synchronize()
     for n, (_, piece) in enumerate(pieces):
         tiles.store(staged.at[n], piece, transposed=True)
     plgpu.commit_smem()

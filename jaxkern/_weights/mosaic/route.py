@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxkern._common import device
-from jaxkern._hopper import tiles
+from jaxkern._gpu.sm90 import tiles
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import BLOCK, STEP, TILE
 from jaxkern._weights.mosaic.plan import MAX_PANELS, PANEL
@@ -48,7 +48,7 @@ _BLOCK_TIMES = {
 _START = 3.5  # Of any kernel: filling and draining its pipeline.
 _PASS_ROWS = PANEL * MAX_PANELS
 _MAX_DECODE_ROWS = 96
-_MAX_CACHED_ROWS = 256  # Beyond, each slab of a narrow weight reads x from L2, not from L1.
+_MAX_CACHED_ROWS = 256  # Beyond, each tile of a narrow weight reads x from L2, not from L1.
 # A dense weight needs no unpacking, so XLA is worth a launch of its own as soon as the weight is not tiny.
 _SMALL_DENSE = 2**20
 

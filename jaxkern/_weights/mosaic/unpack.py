@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from jaxkern._hopper import lanes, launch
+from jaxkern._gpu import lanes, launch
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import PAIRS, STEP, TILE
 from jaxkern._weights.mosaic.plan import SPAN

@@ -1,0 +1,1 @@
+"""What the flash-attention kernels share: the online softmax, the forward loop and the backward step."""

@@ -1,0 +1,48 @@
+"""Copies from global to shared memory that each thread starts for itself, and that run in the background.
+
+A load into registers is hard to start early: ptxas moves it down towards its first use. These copies hold no registers,
+stay in flight across the steps of a loop, and are waited for a group at a time. `rows.fetch` starts them too.
+"""
+
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._gpu import instructions, lanes, ptx, smem, warps
+from jaxkern._gpu.ptx import Ref
+
+
+def copy(
+    ref: Ref, index: lanes.Index, scratch: Ref, place: smem.Place, nbytes: int, where: jax.Array,
+    *, fill: bool = False, l1: bool = False,
+) -> None:  # fmt: skip
+    """Each thread for which `where` holds starts to copy 4 or 16 aligned bytes of a kernel input.
+
+    With `fill`, the other threads write zeros. `l1` caches data that will be read again. Only the twin needs `scratch`.
+    """
+
+    def emit(memory: Any, target: list, major: list, minor: list, flag: list) -> None:
+        source = lanes.locate(memory, major[0], minor[0], index[2])
+        instructions.copy_async((target[0], place[1]), source, nbytes, flag[0], fill=fill, l1=l1)
+
+    lanes.inline(emit, [place[0], *index[:2], where], refs=[(ref, ptx.read_only())])
+
+
+def commit() -> None:
+    """Makes a group of the copies that started since the last group."""
+    ptx.statement("cp.async.commit_group;")
+
+
+def wait(later: int = 0, *, warpgroup: bool = False) -> None:
+    """Waits for all groups but the last `later`. The warp may then read them, or the `warpgroup` and its wgmma."""
+    ptx.statement(f"cp.async.wait_group {later};")
+    plgpu.commit_smem() if warpgroup else warps.synchronize()
+
+
+def hold_order() -> None:
+    """Keeps ptxas from moving instructions across this point: it would hoist a `wait` above the work meant to hide it.
+
+    The instruction signals a performance counter, and does nothing else.
+    """
+    ptx.statement("pmevent 0;")

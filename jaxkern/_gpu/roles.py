@@ -1,0 +1,88 @@
+"""Warp specialisation: a block's consumer warpgroups compute, and its producer keeps them supplied."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._gpu import launch, ptx
+
+
+def specialize(
+    consumers: int, consume: Callable[[jax.Array], None], produce: Callable[[], None], producer_registers: int = 40
+) -> None:
+    """Runs `consume(warpgroup)` and `produce()`, in a kernel of one or two consumers and a producer."""
+    warpgroup = launch.warpgroup()
+
+    @pl.when(warpgroup < consumers)
+    def consumer() -> None:
+        if consumers > 1:  # Two warpgroups have all the registers that they can address; three have 168 each.
+            plgpu.set_max_registers((3 * 168 - producer_registers) // 2, action="increase")
+        consume(warpgroup)
+
+    @pl.when(warpgroup == consumers)
+    def producer() -> None:
+        if consumers > 1:
+            plgpu.set_max_registers(producer_registers, action="decrease")
+        produce()
+
+
+def synchronize() -> None:
+    """Waits for the warpgroup's other warps. Unlike `commit_smem`, it orders nothing for TMA or the tensor cores."""
+    ptx.inline(mgpu.warpgroup_barrier)
+
+
+def meet(barrier: Any) -> None:
+    """Waits for the other warpgroups that arrive on `barrier`, and shows them this one's writes to shared memory."""
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+def share_among_warps(count: int, copy: Callable[[int], None]) -> None:
+    """Runs `copy(i)` for each `i` below `count`: once on one warp, rather than on all four, if that divides evenly.
+
+    Every warp must have a share. One that arrived on no barrier could fall a whole phase behind the others.
+    """
+    if count % 4:
+        for i in range(count):
+            copy(i)
+        return
+
+    @plgpu.warp_map
+    def _(warp: jax.Array) -> None:
+        for owner in range(4):
+
+            @pl.when(warp == owner)
+            def _(owner: int = owner) -> None:
+                for i in range(owner, count, 4):
+                    copy(i)
+
+
+class PingPong(NamedTuple):
+    """Two consumers take turns to start their products, so that one's softmax runs beside the other's products."""
+
+    barriers: Any = None  # None where there are no turns to take.
+
+    @staticmethod
+    def allocate(wanted: bool) -> "PingPong":
+        return PingPong(plgpu.Barrier(num_barriers=2) if wanted else None)
+
+    def begin(self, warpgroup: jax.Array) -> None:
+        if self.barriers is not None:
+            pl.when(warpgroup == 1)(lambda: self.give(warpgroup))
+
+    def take(self, warpgroup: jax.Array) -> None:
+        if self.barriers is not None:
+            plgpu.barrier_wait(self.barriers.at[warpgroup])
+
+    def give(self, warpgroup: jax.Array) -> None:
+        if self.barriers is not None:
+            plgpu.barrier_arrive(self.barriers.at[1 - warpgroup])
+
+    def end(self, warpgroup: jax.Array) -> None:
+        if self.barriers is not None:
+            pl.when(warpgroup == 0)(lambda: self.take(warpgroup))

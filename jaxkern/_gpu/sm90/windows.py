@@ -1,0 +1,149 @@
+"""Moves a window of a float32 matrix between global memory and registers, leaving out what overhangs the matrix."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from jaxkern._gpu import instructions, ptx
+from jaxkern._gpu.fragments import MATRIX
+from jaxkern._gpu.ptx import Fragments, Ref
+from jaxkern._gpu.sm90 import tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """A 64 × 64 window, held as a tile of the matrix or of its transpose."""
+
+    transposed: bool = False
+    shape = tiles.SHAPE
+    layout = MATRIX
+
+    @property
+    def run(self) -> int:
+        return 1 if self.transposed else 2
+
+    def _placed(self, row: Any, column: Any) -> tuple[Any, Any]:
+        return (column, row) if self.transposed else (row, column)
+
+    def first(self, warp: Fragments, lane: Fragments) -> tuple[Fragments, Fragments]:
+        return self._placed(warp * 16 + (lane >> 2), (lane & 3) * 2)
+
+    def offsets(self) -> list[tuple[int, int]]:
+        return [self._placed(half, 8 * group + pair) for group in range(8) for half in (0, 8) for pair in (0, 1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A window whose rows are dealt out to the warps whole, so that each load or store moves adjacent memory."""
+
+    shape: tuple[int, int]
+    transposed = False
+    run = 4
+
+    @property
+    def _lanes(self) -> tuple[int, int]:
+        across = self.shape[1] // 4
+        return 32 // across, across
+
+    @property
+    def layout(self) -> Any:
+        down, width = self._lanes[0], self.shape[1]
+        if down == 1:
+            return plgpu.Layout.TILED(plgpu.Tiling(((4, width), (4,))), (-3,), (-2,), -1)
+        return plgpu.Layout.TILED(plgpu.Tiling(((4 * down, width), (down, width), (4,))), (-5,), (-3, -2), -1)
+
+    def first(self, warp: Fragments, lane: Fragments) -> tuple[Fragments, Fragments]:
+        down, across = self._lanes
+        return warp * down + lane // across, lane % across * 4
+
+    def offsets(self) -> list[tuple[int, int]]:
+        return [(row, column) for row in range(0, self.shape[0], 4 * self._lanes[0]) for column in range(4)]
+
+
+type Window = Tile | Rows
+"""Which elements each thread holds: `offsets` from its `first`. Each `run` of them are neighbours in a row."""
+
+
+def _accesses(window: Window, matrix: Any, row: Fragments, column: Fragments, enabled: Fragments) -> Iterator[Any]:
+    """For each load or store: which registers it moves, its address and offset, and its predicate."""
+    rows, columns = matrix.type.shape
+    run = window.run if columns % window.run == 0 else 1
+    down, across = window.first(*ptx.warp_and_lane())
+    down, across = down + ptx.scalar(ptx.raw(row)), across + ptx.scalar(ptx.raw(column))
+    address = ptx.global_address(matrix, (ptx.raw((down * columns + across) * 4), 1))
+    for n, (i, j) in list(enumerate(window.offsets()))[::run]:
+        inside = enabled
+        if rows % window.shape[0]:
+            inside &= down + i < rows
+        if columns % window.shape[1]:
+            inside &= across + j < columns
+        yield slice(n, n + run), address, 4 * (i * columns + j), ptx.raw(inside)
+
+
+def _placement(matrix: Ref, row: Any, column: Any, enabled: Any) -> list[tuple[jax.Array, Any]]:
+    """The scalar arguments of an access. A window starts at a multiple of its size, maybe beyond the matrix."""
+    enabled = jnp.logical_and(enabled, jnp.logical_and(row < matrix.shape[0], column < matrix.shape[1]))
+    return [(x, ptx.SCALAR) for x in (jnp.int32(row), jnp.int32(column), enabled)]
+
+
+def prefetch(matrix: Ref) -> None:
+    """Starts to bring a whole matrix to L2, if it is a multiple of 16 bytes and at most 64 KB, the most tried."""
+    size = 4 * matrix.shape[0] * matrix.shape[1]
+    text = f"{{ .reg .pred p; setp.eq.u32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], {size}; }}"
+
+    def body(matrix: Any) -> None:
+        warp, lane = ptx.warp_and_lane()
+        ptx.asm(text, [ptx.global_address(matrix), ptx.raw(warp + lane)])
+
+    if size % 16 == 0 and size <= 2**16:
+        ptx.inline(body, (matrix, ptx.read_only()))
+
+
+def load(matrix: Ref, window: Window, row: Any, column: Any, enabled: Any = True) -> jax.Array:
+    """The window at `(row, column)`: zero where it overhangs, and all zero, without any read, unless `enabled`."""
+    result = ptx.array_type(window.shape, jnp.float32, window.layout)
+
+    def body(matrix: Any, *placement: Fragments) -> Fragments:
+        words = []
+        for part, address, offset, inside in _accesses(window, matrix, *placement):
+            words += instructions.load("global", address, offset, 4 * (part.stop - part.start), inside, ptx.f32())
+        return ptx.from_words(words, result)
+
+    placement = _placement(matrix, row, column, enabled)
+    return ptx.inline(body, (matrix, ptx.read_only()), *placement, returns=result)
+
+
+def store(matrix: Ref, window: Window, row: Any, column: Any, x: jax.Array, enabled: Any = True) -> None:
+    """Writes the part of `x` that falls inside the matrix to the window at `(row, column)`, if `enabled`."""
+
+    def body(matrix: Any, value: Fragments, *placement: Fragments) -> None:
+        words = ptx.words(value)
+        for part, address, offset, inside in _accesses(window, matrix, *placement):
+            instructions.store("global", address, offset, words[part], inside)
+
+    *corner, (enabled, _) = _placement(matrix, row, column, enabled)
+    always = (jnp.bool_(True), ptx.SCALAR)  # One branch around all the stores is cheaper than one around each.
+    pl.when(enabled)(lambda: ptx.inline(body, (matrix, ptx.writable()), (x, window.layout), *corner, always))
+
+
+def store_row(target: Ref, window: Rows, x: jax.Array) -> None:
+    """Writes a value for each of the window's columns to a 16-bit vector in global memory.
+
+    JAX 0.12 refuses a plain store of which a warp's share is under 32 bytes.
+    """
+
+    def body(target: Any, value: Fragments) -> None:
+        down, across = window.first(*ptx.warp_and_lane())
+        pairs = mgpu.utils.bitcast(value.registers.item(), ir.VectorType.get((2,), ptx.i32()))
+        words = [vector.extract(pairs, [], [n]) for n in range(2)]
+        instructions.store("global", ptx.global_address(target, (ptx.raw(across * 2), 1)), 0, words, ptx.raw(down == 0))
+
+    ptx.inline(body, (target, ptx.writable()), (x.astype(target.dtype), window.layout.reduce(0)))

@@ -1,0 +1,102 @@
+"""`append_kv`, which writes tokens into the cache, and `kv_slots`, which says where."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common.layout import Layout
+from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
+from jaxkern._paged.indexing import inside, put
+from jaxkern._paged.mosaic import append, packed_pool
+from jaxkern._paged.packed import PackedPages, Pages, is_packed
+
+
+def append_kv(
+    cache: PagedKVCache,
+    k: ArrayLike,
+    v: ArrayLike,
+    slots: ArrayLike,
+    *,
+    implementation: dispatch.Implementation | None = None,
+) -> PagedKVCache:
+    """Writes keys and values into the cache: in place, if the cache is donated. Differentiable in a float format.
+
+    Args:
+        cache: the pool.
+        k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast or quantised to the cache's format.
+        v: the same shape.
+        slots: `[N]`, each `page · page_size + offset`, as from `kv_slots`. One outside the pool is skipped.
+        implementation: what quantises: `"mosaic"` for one launch, or `"xla"`, which `None` also picks.
+    """
+    shapes = checks.Shapes()
+    cache = check_cache(shapes, cache)
+    new = shapes.floats("k", k, "*N Hkv D"), shapes.floats("v", v, "*N Hkv D")
+    if cache.quantized:
+        too_wide = any(x.dtype.itemsize > 4 for x in new) and "the kernel takes no float64"
+        obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
+    else:
+        obstacle = "a float cache needs only XLA's scatter"
+    implementation = "xla" if implementation is None else implementation
+    choice = dispatch.choose("append_kv", implementation, obstacle)
+    return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
+
+
+@functools.partial(jax.jit, static_argnames="choice")
+def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.Choice) -> PagedKVCache:
+    def scatter(pools: list[Pages], new: list[jax.Array], slots: jax.Array) -> tuple:
+        wanted, where = inside(slots, cache.num_pages * cache.page_size), divmod(slots, cache.page_size)
+        write = lambda pool, x: pool.write(x, wanted, *where) if is_packed(pool) else put(pool, x, wanted, *where)
+        return (tuple(map(write, pools, new)),)
+
+    def portable(*args: Any) -> tuple:
+        layout = Layout({"cache": PAGES, "k and v": ". " * slots.ndim + "h .", "slots": "..."}, (PAGES,))
+        return transforms.portable(scatter, layout, *args)[0]
+
+    def kernel(pools: list[PackedPages], new: list[jax.Array], slots: jax.Array) -> tuple:
+        layout = Layout({"cache": f"B {PAGES}", "k and v": "B . h .", "slots": "B ."}, (f"B {PAGES}",))
+        flat = [lax.collapse(x[None], 0, -2) for x in new], slots.reshape(-1)
+        return transforms.kernel(append.append, layout, pools, *flat, name="append_kv")[0]
+
+    pools = [cache.k_pages, cache.v_pages]
+    floats, packed = ([i for i in range(2) if is_packed(pools[i]) == kind] for kind in (False, True))
+    arguments = lambda sides: ([pools[i] for i in sides], [new[i] for i in sides], slots)
+    if floats:
+        for i, written in zip(floats, portable(*arguments(floats)), strict=True):
+            pools[i] = written
+    if packed and slots.size:
+        results = dispatch.run(choice, kernel, portable, *lax.stop_gradient(arguments(packed)))
+        for i, data in zip(packed, results, strict=True):
+            pools[i] = dataclasses.replace(pools[i], data=data)
+    return PagedKVCache(*pools)
+
+
+def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, positions: ArrayLike) -> jax.Array:
+    """The slots of tokens, for `append_kv`: −1 for any that falls outside the table or the pool.
+
+    Args:
+        cache: the pool.
+        page_table: `[B, pages]`.
+        seq_ids: each token's row of the table.
+        positions: each token's position in its sequence. The two broadcast against each other.
+    """
+    shapes = checks.Shapes()
+    cache = check_cache(shapes, cache)
+    table = shapes.indices("page_table", page_table, "B pages")
+    seq_ids, positions = (np.array(x) if type(x) is int else x for x in (seq_ids, positions))
+    rows, keys = shapes.indices("seq_ids", seq_ids, "*S"), shapes.indices("positions", positions, "*P")
+    try:
+        shape = np.broadcast_shapes(rows.shape, keys.shape)
+    except ValueError:
+        raise ValueError(f"positions has shape {keys.shape}; it should broadcast with seq_ids, {rows.shape}") from None
+    if not table.size:
+        return jnp.full(shape, -1, jnp.int32)
+    entry, offset = divmod(keys, cache.page_size)
+    page = table.at[rows, entry].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where(inside(page, cache.num_pages), page * cache.page_size + offset, -1)
