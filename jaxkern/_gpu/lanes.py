@@ -183,3 +183,8 @@ def multiply(a: jax.Array, b: jax.Array, dtype: DTypeLike, plus: jax.Array | Non
     if plus is None:
         return elementwise(f"mul.rn.{ptx.type_name(dtype)}x2 $0, $1, $2;", jnp.uint32, a, b)
     return elementwise(f"fma.rn.{ptx.type_name(dtype)}x2 $0, $1, $2, $3;", jnp.uint32, a, b, plus)
+
+
+def fused_multiply_add(a: jax.Array, b: jax.Array, plus: jax.Array) -> jax.Array:
+    """`a·b + plus` in float32, rounded once. The compiler may or may not fuse the plain expression."""
+    return elementwise("fma.rn.f32 $0, $1, $2, $3;", jnp.float32, a, b, plus)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
@@ -34,6 +35,12 @@ def from_pair(x: jax.Array, member: int) -> jax.Array:
 def from_lane(x: jax.Array, lane: jax.Array) -> jax.Array:
     """The value that the named thread of the same warp holds."""
     return lanes.elementwise(functools.partial(instructions.shuffle, "idx"), x.dtype, x, lane)
+
+
+def held(word: int) -> jax.Array:
+    """A constant that stays in a register. One that ptxas knows to be alike in all threads is moved for every use."""
+    thread = lanes.thread_ids().astype(jnp.uint32)
+    return shuffle_xor(thread + np.uint32(word), 1) - (thread ^ 1)
 
 
 def _scalar(reduce: Callable[[list[Register]], Register], x: jax.Array, layout: Any) -> jax.Array:

@@ -134,6 +134,11 @@ def multiply(a, b, dtype, plus=None):
     return _words(sum(rest, a * b).astype(dtype))
 
 
+def fused_multiply_add(a, b, plus):
+    a, b, plus = _broadcast(a, b, plus)
+    return on_host(lambda a, b, plus: (a.astype(np.float64) * b + plus).astype(np.float32), a.shape, F32, a, b, plus)
+
+
 def shuffle_xor(x, distance):
     return x[jnp.arange(THREADS) ^ distance]
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkern._gpu import lanes, warps
 from jaxkern._gpu.launch import divide
@@ -53,9 +52,7 @@ class Reader(NamedTuple):
             return Reader(ref, Plain(pages.dtype), groups, [offset], [heads * dim], 1.0, [])
         pitches = [size for _, size in pages.planes]
         offsets = plane_offsets(pages, head, token, group)
-        # A word that ptxas knows to be the same in all threads is moved into a register anew for every use.
-        thread = lanes.thread_ids().astype(jnp.uint32)
-        constants = [warps.shuffle_xor(thread + np.uint32(word), 1) - (thread ^ 1) for word in pages.format.constants]
+        constants = list(map(warps.held, pages.format.constants))
         scale = 1.0 if scales is None else scales[head]
         return Reader(ref, pages.format, groups, offsets, pitches, scale, constants)
 

@@ -169,8 +169,11 @@ def biased(value: int, dtype: DTypeLike, at: int = 0) -> jax.Array:
 
     Setting a code's bits in the bias converts it to a float, and subtracting this removes the bias exactly.
     """
-    bias = np.array(2 ** jnp.finfo(dtype).nmant >> at, dtype).view(np.uint16)
-    return lanes.full(np.uint32((int(bias) + (value << at)) * 0x10001), jnp.uint32)
+    return lanes.full(np.uint32(bias_word(dtype, at) + (value << at) * 0x10001), jnp.uint32)
+
+
+def bias_word(dtype: DTypeLike, at: int = 0) -> int:
+    return int(np.array(2 ** jnp.finfo(dtype).nmant >> at, dtype).view(np.uint16)) * 0x10001
 
 
 def code_values(words: Sequence[jax.Array], bits: int, code: int, zero: jax.Array, dtype: DTypeLike) -> jax.Array:

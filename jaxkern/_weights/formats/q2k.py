@@ -55,10 +55,10 @@ class Q2K(base.Coded):
         words, (quarter, floats) = fetched
         factors = lane_floats.widen(floats, jnp.float16)
         d, dmin = (base.gained(factors[i::2], gains) for i in range(2))
-        nibbles = [_nibble(half, 4 * i) for word in quarter.words for half in (word, word >> 16) for i in range(4)]
-        scales = [d[i % 2] * scale for i, scale in enumerate(nibbles[::2])]
-        offsets = [scales[i] * _MIDDLE - dmin[i % 2] * minimum for i, minimum in enumerate(nibbles[1::2])]
-        own = list(zip(quads.narrow(scales, dtype), quads.narrow(offsets, dtype), strict=True))
+        groups = lanes.stack([half for word in quarter.words for half in (word, word >> 16)])
+        scales = [_nibbles_times(groups, 8 * row, d[row]) for row in range(2)]
+        offsets = [scales[row] * _MIDDLE + _nibbles_times(groups, 8 * row + 4, -dmin[row]) for row in range(2)]
+        own = list(zip(*(lanes.columns(lanes.pack(a, b, dtype)) for a, b in (scales, offsets)), strict=True))
         shifted = [[layout.shift_right(word, shift) for shift in range(0, 16, _IN_MANTISSA)] for word in words]
         biases = {at: [base.biased(n, dtype, at) for n in (0, _MIDDLE)] for at in range(0, _IN_MANTISSA, 2)}
 
@@ -70,8 +70,8 @@ class Q2K(base.Coded):
         return base.scale_steps(values, quads.share(own, quarter.spread), dtype)
 
 
-def _nibble(words: jax.Array, at: int) -> jax.Array:
-    """The four bits from bit `at`, as float32."""
+def _nibbles_times(words: jax.Array, at: int, factor: jax.Array) -> jax.Array:
+    """The four bits from bit `at` of each word, times a float32."""
     bias = np.float32(2 ** (23 - at))
     biased = lanes.mask_or(words, 15 << at, lanes.full(bias.view(np.uint32), jnp.uint32))
-    return lax.bitcast_convert_type(biased, jnp.float32) - bias
+    return lanes.fused_multiply_add(lax.bitcast_convert_type(biased, jnp.float32), factor, factor * -bias)

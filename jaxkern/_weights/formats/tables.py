@@ -24,7 +24,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkern._gpu import lane_floats, lanes
+from jaxkern._gpu import lane_floats, lanes, warps
 from jaxkern._weights.formats import base, layout, quads
 from jaxkern._weights.formats.base import Arrays, Cursor, Fragments
 
@@ -57,8 +57,9 @@ class _Table(base.Coded):
     def unpack(self, fetched: Any, dtype: DTypeLike, gains: base.Gains = None) -> Fragments:
         words, (quarter, factors) = fetched
         own = [[word] for word in quads.narrow(self.own_scales(quarter.words, *factors), dtype, gains)]
-        bias = base.biased(0, dtype)
-        halves = np.abs(self.table).astype(np.uint8).view("<u4").reshape(2, 2).tolist()
+        held = functools.cache(warps.held)  # A permute has room for one immediate operand.
+        bias, table = held(base.bias_word(dtype)), np.abs(self.table).astype(np.uint8).view("<u4").tolist()
+        halves = (held(table[0]), table[1]), (held(table[2]), table[3])
         flipped = [(word, word ^ np.uint32(0x88888888)) for word in words]
 
         @functools.cache
