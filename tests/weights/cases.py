@@ -27,6 +27,11 @@ def values(format, *sources):
     return _DEFINITIONS.get(format, reference.integer_values)(*sources)
 
 
+def ragged(format, columns):
+    """As little under a multiple of 256 as the format and both kernels allow, which for some is nothing."""
+    return columns - (GGUF_TYPES[format][1] % 256 if format in GGUF_TYPES else 32)
+
+
 def normal(seed, *shape, dtype="bfloat16", scale=1.0):
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(jnp.dtype(dtype))
 

@@ -17,7 +17,7 @@ ROWS, COLUMNS = 24, 1280
 @pytest.mark.parametrize("format", GGUF_TYPES)
 def test_random_blocks_equal_the_gguf_package(format):
     """Every bit is random, so the factors have both signs and are subnormal too."""
-    columns = COLUMNS - GGUF_TYPES[format][1] % 256  # Where it can, a row ends within a block of 256.
+    columns = cases.ragged(format, COLUMNS)
     data, _ = samples.sources(format, ROWS, columns)
     blocks = np.random.default_rng(1).integers(0, 256, data.shape, np.uint8).reshape(-1, GGUF_TYPES[format][2])
     for start in samples.FACTORS[format]:

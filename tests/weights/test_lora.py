@@ -22,6 +22,7 @@ def factors(seed, *leading):
     )
 
 
+@pytest.mark.sweep
 def test_a_packed_base_with_gradients(implementation):
     (w, dense), x = weight("FP8", N, K), normal(0, 3, K)
 
