@@ -48,6 +48,7 @@ QUANTIZERS: dict[str, tuple[Quantized, int]] = {
     "INT4": (Int4(128, "bfloat16"), 1),
     **{name: GGUF_TYPES[name][:2] for name in ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")},
 }
+_INTEGERS: dict[int, type[Int4 | Int8]] = {4: Int4, 8: Int8}
 _QUANTIZED_AT_ONCE = 2**24  # Weights. It bounds the temporaries, and is enough to fill a GPU.
 _STORED_RANK = 4
 
@@ -123,7 +124,7 @@ class QuantizedWeight:
             group_index: integers `[..., K]`, each column's group (`g_idx`), if groups are not runs of adjacent columns.
                 It cannot be traced.
         """
-        kind = sources.named("bits", checks.integer("bits", bits), {4: Int4, 8: Int8})
+        kind = sources.named("bits", checks.integer("bits", bits), _INTEGERS)
         shapes = checks.Shapes()
         values = sources.codes(shapes, "codes", codes, "*B N K", ("uint8",))
         factors = shapes.floats("scales", scales, "*B N groups", lane_floats.DTYPES)
