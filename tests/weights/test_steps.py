@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxkern import QuantizedWeight
-from jaxkern._hopper import lanes
+from jaxkern._gpu import lanes
 from jaxkern._weights import samples
 from jaxkern._weights.formats.base import Cursor
 from tests import interpreter
