@@ -9,4 +9,5 @@ SUITES = [
     "benchmarks.moba",
     "benchmarks.kv_formats",
     "benchmarks.other_shapes",
+    "benchmarks.triton_kernels",
 ]

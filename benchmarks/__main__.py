@@ -1,99 +1,122 @@
 """Times the named cases on this machine's GPU, beside each peer that is installed, and writes JSON."""
 
 import argparse
-import contextlib
 import dataclasses
 import datetime
 import fnmatch
-import importlib
 import json
 import os
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
-from unittest import mock
+from typing import Any
 
 import jax
 
 import jaxkern
-from benchmarks import SUITES, runner
-from benchmarks.case import Case
+from benchmarks import SUITES, catalog, runner, timing
+from benchmarks.case import OURS
 from jaxkern._common import device
 
-_WITH_TRITON = "delta_rule/", "paged/", "moba/", "attention/"
+
+def _summary(entry: runner.Entry) -> str:
+    result = entry.result
+    if "failure" in result:
+        return f"FAILED: {result['failure']}"
+    line = f"{result['us']:,.1f} us, error {result['error']:.1e}"
+    if "kernel_us" in result:
+        line += f", in kernels {result['kernel_us']:,.1f} us"
+    slowest = sorted(result.get("kernels", {}).items(), key=lambda item: -item[1]["us"])[: 4 * (entry.library == OURS)]
+    return line + "".join(f"\n{k['us']:14,.1f} us  {k['launches']:g} x {name[:60]}" for name, k in slowest)
 
 
-def _in_triton(case: Case) -> Case:
-    table = dataclasses.replace(case.table, title=f"{case.table.title}, in Triton", notes="", chart=False)
-    return dataclasses.replace(case, name=f"triton/{case.name}", table=table)
+class _Results:
+    """The JSON file, and the progress on the terminal."""
 
+    def __init__(self, options: argparse.Namespace, entries: list[runner.Entry], kind: str) -> None:
+        self.options, self.entries, self.start, self.lock = options, entries, time.monotonic(), threading.Lock()
+        self.conditions: dict[str, Any] = {
+            "device": kind,
+            "date": datetime.date.today().isoformat(),
+            "jax": jax.__version__,
+            "jaxkern": jaxkern.__version__,
+            "xla_flags": os.environ.get("XLA_FLAGS", ""),
+            "jobs": options.jobs,
+        }
 
-def _summary(row: runner.Row) -> str:
-    lines = [row["name"]]
-    for name, entry in row["entries"].items():
-        if "failure" in entry:
-            lines.append(f"  {name:10} FAILED: {entry['failure']}")
-            continue
-        line = f"  {name:10} {entry['us']:10,.1f} us  error {entry['error']:.1e}"
-        if row["bytes"]:
-            line += f"  {row['bytes'] / entry['us'] / 1e3 / row['copy_gb_per_s']:.0%} of copy"
-        if row["flops"]:
-            line += f"  {row['flops'] / entry['us'] / 1e6:.0f} TFLOP/s"
-        if "first_call_s" in entry:
-            line += f"  first call {entry['first_call_s']:.1f} s  temporaries {entry['temp_bytes'] / 1e6:,.0f} MB"
-        lines.append(line)
-        if name == "jaxkern":
-            slowest = sorted(entry["kernels"].items(), key=lambda item: -item[1]["us"])[:6]
-            lines += [f"  {'':10} {k['us']:10,.1f} us  {k['launches']} x {kernel[:60]}" for kernel, k in slowest]
-    return "\n".join(lines)
+    def say(self, message: str) -> None:
+        print(f"[{time.monotonic() - self.start:4.0f} s] {message}", flush=True)
+
+    def compiled(self) -> None:
+        self.say("all compiled")
+        while self.options.wait_for and not self.options.wait_for.exists():
+            time.sleep(0.1)
+        self.conditions["copy_gb_per_s"] = timing.copy_rate()
+        self.say(f"copy rate {self.conditions['copy_gb_per_s']:,.0f} GB/s")
+
+    def record(self, entry: runner.Entry, stage: str) -> None:
+        with self.lock:
+            name = f"{entry.case.name} [{entry.library}]"
+            if stage == "profile" or "failure" in entry.result:
+                self.say(f"{name}: {_summary(entry)}")
+            elif stage == "compile":
+                self.say(f"compiled {name}")
+            self._write()
+
+    def _write(self) -> None:
+        rows: dict[str, dict[str, Any]] = {}
+        for entry in self.entries:
+            if {"us", "failure"} & entry.result.keys():
+                case = entry.case
+                row = {"name": case.name, "table": dataclasses.asdict(case.table), "label": case.label}
+                row |= {"bytes": case.bytes, "flops": case.flops, "entries": {}}
+                rows.setdefault(case.name, row)["entries"][entry.library] = entry.result
+        if rows:  # Through another file, so that a run which is killed leaves a whole one.
+            text = json.dumps(self.conditions | {"rows": list(rows.values())}, indent=1, ensure_ascii=False)
+            (draft := self.options.out.with_suffix(".partial")).write_text(text + "\n", encoding="utf-8")
+            draft.replace(self.options.out)
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="parts of case names, with * and ?; all by default")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
-    parser.add_argument("--out", type=Path, default=Path("benchmarks.json"), help="rewritten after each case")
-    parser.add_argument("--jobs", type=int, default=1, help="compile this many at once; inflates first-call times")
-    parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--triton", action="store_true", help="choose kernels as on a GPU that is not a Hopper")
-    parser.add_argument("--lock", type=Path, help="on a shared GPU, a file to flock while timing")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks.json"), help="rewritten after each measurement")
+    parser.add_argument("--only", action="append", metavar="LIBRARY", help=f"such as {OURS} or FLA; may be repeated")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile at once")
+    parser.add_argument("--patience", type=float, default=600, help="seconds after which a case counts as hung")
+    parser.add_argument("--wait-for", type=Path, metavar="FILE", help="compile now, and time once this file exists")
     options = parser.parse_args(argv)
+    if options.jobs < 1 or not options.patience > 0:
+        parser.error("--jobs and --patience should be positive")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the GPU.
 
-    cases = [case for suite in SUITES for case in importlib.import_module(suite).cases()]
-    if options.triton:
-        cases = [_in_triton(case) for case in cases if case.name.startswith(_WITH_TRITON)]
-    matches = {p: fnmatch.filter([case.name for case in cases], f"*{p}*") for p in options.patterns}
-    if unmatched := [pattern for pattern, names in matches.items() if not names]:
+    entries = [e for suite in SUITES for case in catalog.cases(suite).values() for e in runner.entries(suite, case)]
+    names = list(dict.fromkeys(entry.case.name for entry in entries))
+    matches = {pattern: fnmatch.filter(names, f"*{pattern}*") for pattern in options.patterns}
+    if unmatched := [pattern for pattern, found in matches.items() if not found]:
         parser.error(f"no case matches {unmatched[0]!r}; --list prints them")
-    cases = [case for case in cases if any(case.name in names for names in matches.values())]
+    entries = [entry for entry in entries if any(entry.case.name in found for found in matches.values())]
+    if absent := set(options.only or ()) - {entry.library for entry in entries}:
+        parser.error(f"none of these cases has an installed library called {absent.pop()!r}")
+    entries = [entry for entry in entries if not options.only or entry.library in options.only]
     if options.list:
-        print("\n".join(case.name for case in cases))
+        print("\n".join(dict.fromkeys(entry.case.name for entry in entries)))
         return 0
-    if options.jobs < 1:
-        parser.error(f"--jobs is {options.jobs}; it should be at least 1")
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Peers in other processes need memory too.
     if (target := device.current()).platform != "gpu":
         parser.error(f"the benchmarks need an NVIDIA GPU, and the device is {target.kind}")
-    rows: list[runner.Row] = []
-    results = {
-        "device": target.kind,
-        "date": datetime.date.today().isoformat(),
-        "jax": jax.__version__,
-        "jaxkern": jaxkern.__version__,
-        "xla_flags": os.environ.get("XLA_FLAGS", ""),
-        "jobs": options.jobs,
-        "rows": rows,
-    }
-    print(f"{len(cases)} cases on {target.kind}, JAX {jax.__version__}", flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    seen = dataclasses.replace(target, is_hopper=False)
-    with mock.patch.object(device, "current", lambda: seen) if options.triton else contextlib.nullcontext():
-        for row in runner.run(cases, jobs=options.jobs, peers=not options.no_peers, lock=options.lock):
-            rows.append(row)
-            print(f"[{len(rows)}/{len(cases)}] {_summary(row)}", flush=True)
-            options.out.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    return int(any("failure" in row["entries"]["jaxkern"] for row in rows))
+    results = _Results(options, entries, target.kind)
+    results.say(f"{len(entries)} calls on {target.kind}, JAX {jax.__version__}, {Path(jaxkern.__file__).parent}")
+    runner.run(entries, jobs=options.jobs, patience=options.patience, compiled=results.compiled, record=results.record)
+    failed = [entry for entry in entries if "failure" in entry.result]
+    results.say(f"{len(entries) - len(failed)} timed, {len(failed)} failed")
+    return int(any(entry.library == OURS for entry in failed))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the runner ends its processes.
     sys.exit(main())

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxkern
+from benchmarks import noise
 from benchmarks.case import Case, Table
 from jaxkern._common.accuracy import limit
 from jaxkern._weights import samples
@@ -32,13 +33,12 @@ TABLE = Table(
 KINDS = {"delta rule": "delta_rule", "matmul": "projections|nvjet|gemm|cutlass|xmma"}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _rows(batch: int, tokens: int) -> tuple:
     params = jaxkern.GatedDeltaNetParams.init(jax.random.key(0), HIDDEN, KEY_HEADS, HEADS, dtype=jnp.bfloat16)
-    noise = lambda like: jax.random.normal(jax.random.key(1), like.shape).astype(like.dtype) / 8
+    small = lambda like: noise.normal(1, *like.shape, dtype=like.dtype) / 8
     state = jaxkern.GatedDeltaNetState.zeros(params, batch, jnp.bfloat16)
     # A small x, or the residual would hide the block's own error.
-    return params, *jax.tree.map(noise, (jnp.zeros((batch, tokens, HIDDEN), jnp.bfloat16), state))
+    return params, *jax.tree.map(small, (jnp.zeros((batch, tokens, HIDDEN), jnp.bfloat16), state))
 
 
 def _pool(batch: int, format: str | None) -> tuple:
@@ -79,9 +79,11 @@ def cases() -> Iterator[Case]:
     label, exact = f"forward and backward, {TOKENS} tokens", functools.partial(_float32, _with_backward)
     yield Case("block/backward", TABLE, label, long, _with_backward, exact, limit(jnp.bfloat16, gradient=True))
     step = functools.partial(jaxkern.ragged_gated_delta_net, max_seqlen=1)
-    for batch, format in ((1, None), (1, "INT4"), (64, None)):
+    for batch, format, calls in ((1, None, 8), (1, "INT4", 12), (64, None, 3)):
         inputs, kind = functools.partial(_pool, batch, format), format or "bf16"
-        yield case(f"step_{batch}_{kind}", f"step, batch {batch}, {kind} weights", inputs, step, donate={2: 1})
+        yield case(
+            f"step_{batch}_{kind}", f"step, batch {batch}, {kind} weights", inputs, step, donate={2: 1}, calls=calls
+        )
 
 
 def breakdown(kernels: dict[str, dict[str, float]]) -> str:
@@ -89,10 +91,10 @@ def breakdown(kernels: dict[str, dict[str, float]]) -> str:
     for name, kernel in kernels.items():
         times[next((kind for kind, pattern in KINDS.items() if re.search(pattern, name)), "the rest")] += kernel["us"]
     shares = (f"{kind} {us:.0f} µs ({us / sum(times.values()):.1%})" for kind, us in times.items())
-    return f"{sum(kernel['launches'] for kernel in kernels.values())} launches; {', '.join(shares)}"
+    return f"{sum(kernel['launches'] for kernel in kernels.values()):g} launches; {', '.join(shares)}"
 
 
 if __name__ == "__main__":
     for row in json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))["rows"]:
-        if row["name"].startswith("block/") and "kernels" in row["entries"]["jaxkern"]:
+        if row["name"].startswith("block/") and "kernels" in row["entries"].get("jaxkern", {}):
             print(f"{row['name']}: {breakdown(row['entries']['jaxkern']['kernels'])}")

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+OURS = "jaxkern"  # The name of `Case.run` among its peers.
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -18,18 +20,14 @@ class Table:
 class Script:
     """A peer that needs its own process, `python -m module`, and runs where `package` can be imported.
 
-    The module calls `peers.serve`. It is given `args` twice: to compile, and then to answer with `us`, `error` and
-    `version`. A package's scripts of one `group` share a process, and so what it has compiled.
+    The module calls `peers.serve`, and is given `args` once for each stage. A package's scripts of one `group` share a
+    process, and so what it has compiled.
     """
 
     package: str
     module: str
     args: tuple
     group: str = ""
-
-    @property
-    def process(self) -> tuple[str, str]:
-        return self.package, self.group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +37,18 @@ class Case:
     Attributes:
         name: unique, such as `delta_rule/1x4096_16_32/forward`. The command line selects by it.
         label: the row's heading on the page.
-        inputs: makes the arguments, the same ones each time.
-        run: the whole public call. The runner jits it; cases that share this object and their shapes share a program.
+        inputs: makes the arguments, the same ones each time. It is traced, so it must keep no arrays between calls.
+        run: the whole public call. The runner jits it.
         expected: what `select(run(*args))` should be, from the same arguments. Jitted too.
         limit: the largest error ratio allowed to any result. A case over it is not timed.
         select: the part of the results to check, where all of it would cost too much.
         donate: `{argument: result}` by position, for pools: each call's result is the next call's argument.
-        bytes: those that have to move, for the share of the copy rate.
+        bytes: those that have to move, for the share of the copy rate. Needed if a call reads part of its inputs.
         flops: for TFLOP/s.
         peers: by name, JAX functions that stand in for `run`, or scripts.
+        calls: how many calls one compiled program makes. By default, enough for a cold L2 cache and, judging by
+            `bytes` and `flops`, to outlast the host's dispatch.
+        jit_inputs: False runs `inputs` outside `jit`, where one program for all of them would compile for too long.
     """
 
     name: str
@@ -62,3 +63,5 @@ class Case:
     bytes: int | None = None
     flops: int | None = None
     peers: Mapping[str, Callable[..., Any] | Script] = dataclasses.field(default_factory=dict)
+    calls: int | None = None
+    jit_inputs: bool = True

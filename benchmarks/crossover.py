@@ -18,7 +18,7 @@ def _points(rows: list[dict[str, Any]], pattern: str, library: str) -> list[tupl
 
 
 def draw(rows: list[dict[str, Any]], folder: Path) -> None:
-    """Writes `CHART`, from the rows that `benchmarks.report.load` gives."""
+    """Writes `CHART`, from the rows that `benchmarks.figures.load` gives."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -27,7 +27,10 @@ def draw(rows: list[dict[str, Any]], folder: Path) -> None:
     for axes, (which, title) in zip(panels, [("forward", "Forward"), ("backward", "With backward")], strict=True):
         lines = {label: _points(rows, pattern + which, library) for label, (pattern, library) in _LINES.items()}
         for (label, points), style in zip(lines.items(), ["o-", "s-", "x--"], strict=True):
-            axes.loglog([n for n, _ in points], [ms for _, ms in points], style, label=label, markersize=4)
+            axes.plot([n for n, _ in points], [ms for _, ms in points], style, label=label, markersize=4)
+        if not any(lines.values()):
+            continue
+        axes.set(xscale="log", yscale="log")
         lengths = sorted({n for points in lines.values() for n, _ in points})
         axes.set_xticks(lengths, [f"{n // 1024}K" for n in lengths])
         axes.minorticks_off()
@@ -35,7 +38,8 @@ def draw(rows: list[dict[str, Any]], folder: Path) -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set(title=title, xlabel="Tokens")
-    devices = dict.fromkeys(row["run"]["device"] for row in rows if row["name"].startswith(("moba/", "attention/")))
+    shown = (row["entries"]["jaxkern"] for row in rows if row["name"].startswith(("moba/", "attention/")))
+    devices = dict.fromkeys(entry["run"]["device"] for entry in shown)
     panels[0].set(ylabel=f"ms on {', '.join(devices)}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     (folder / CHART).parent.mkdir(exist_ok=True)

@@ -1,25 +1,30 @@
-"""The gated delta rule at the shapes of Qwen3.5's layers, whole and split over devices."""
+"""The gated delta rule at the shapes of Qwen3.5's layers."""
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import jaxkern
+from benchmarks import noise
 from benchmarks.case import Case, Script, Table
 from benchmarks.peers import delta_rule_xla
 from jaxkern._common.accuracy import limit
 
 SIZE = 128
-SHAPES = [(1, 32768, 16, 32), (8, 4096, 16, 16), (1, 32768, 2, 8), (1, 4096, 16, 32)]  # B, T, Hk, Hv
+SHAPES = [(1, 32768, 16, 32), (1, 8192, 16, 32), (8, 4096, 16, 16), (1, 32768, 2, 8)]  # B, T, Hk, Hv
 DECODE_BATCHES = [64, 256]
-DECAYS = {"fast": 16, "slow": 4096}
+DECAYS = {"mixed": (1e-3, 1.6), "slow": (2**-12, 2**-12)}  # The rates of the first head and the last.
+PREFILL, DRAFTS, DRAFT = 8064, 32, 4
 
 _INPUTS = (
-    "Rows are batch × tokens, key heads/value heads. K = V = 128, bfloat16, with a state in and out. Gates are "
-    "`logsigmoid(N(0,1))` over 16 for fast decay and over 4096 for slow, where no history can be dropped. "
+    "Rows are batch × tokens, key heads/value heads. K = V = 128, bfloat16, `normalize_qk=True`, with a state in and "
+    "out. Gates are `−rate·softplus(N(0,1))`. Mixed rates rise geometrically from 0.001 to 1.6 over the heads, so that "
+    "some heads forget at once and some hardly at all. Slow ones are all 1/4096, where no history can be dropped. "
     "XLA is the chunked form in plain JAX, in `benchmarks/peers/`."
 )
 TABLES = {
@@ -34,33 +39,38 @@ TABLES = {
         "One token for each sequence, with 16/32 heads of 128, in place in shuffled slots of a donated pool. "
         "FLA updates a batch of states that is not a pool, in the faster of its two layouts.",
     ),
+    "ragged": Table(
+        "Gated delta rule: a mixed step",
+        f"One ragged call with {PREFILL:,} tokens of prefill and {DRAFTS} drafts of {DRAFT}, at 16/32 heads.",
+    ),
 }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 5))
-def inputs(batch: int, tokens: int, key_heads: int, heads: int, decay: int, size: int = SIZE) -> tuple[Array, ...]:
-    keys = iter(jax.random.split(jax.random.key(0), 8))
-    normal = lambda *shape: jax.random.normal(next(keys), (batch, *shape))
-    unit = lambda x: (x / jnp.linalg.norm(x, axis=-1, keepdims=True)).astype(jnp.bfloat16)
-    q, k = (unit(normal(tokens, key_heads, size)) for _ in range(2))
-    v = normal(tokens, heads, size).astype(jnp.bfloat16)
-    g, beta = jax.nn.log_sigmoid(normal(tokens, heads)) / decay, jax.nn.sigmoid(normal(tokens, heads))
-    return q, k, v, g, beta, normal(heads, size, size)
+gated_delta_rule = functools.partial(jaxkern.gated_delta_rule, normalize_qk=True)
+ragged_gated_delta_rule = functools.partial(jaxkern.ragged_gated_delta_rule, normalize_qk=True)
 
 
-def with_cotangents(*sizes: int) -> tuple[Array, ...]:
+def inputs(
+    batch: int, tokens: int, key_heads: int, heads: int, decay: str = "mixed", size: int = SIZE, dtype: str = "bfloat16"
+) -> tuple[Array, ...]:
+    seeds = iter(range(6))
+    normal = lambda *shape: noise.normal(next(seeds), batch, *shape)
+    q, k, v = (normal(tokens, count, size).astype(dtype) for count in (key_heads, key_heads, heads))
+    g = -np.geomspace(*DECAYS[decay], heads, dtype=np.float32) * jax.nn.softplus(normal(tokens, heads))
+    return q, k, v, g, jax.nn.sigmoid(normal(tokens, heads)), normal(heads, size, size)
+
+
+def _with_cotangents(*sizes: Any) -> tuple[Array, ...]:
     args = inputs(*sizes)
     return *args, args[2][:, ::-1], -args[5]
 
 
-def float32(*args: Array) -> tuple[Array, Array]:
+def _float32(*args: Array) -> tuple[Array, Array]:
     """The XLA form, which the tests hold to the definition within 2e-5."""
-    q, k, v, g, beta, state = (x.astype(jnp.float32) for x in args)
-    return jaxkern.gated_delta_rule(q, k, v, g, beta, state, implementation="xla")
+    return gated_delta_rule(*(x.astype(jnp.float32) for x in args), implementation="xla")
 
 
-@functools.cache
-def with_backward(f: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple]:
+def _with_backward(f: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple]:
     def run(*args: Array) -> tuple:
         (out, state), pull_back = jax.vjp(f, *args[:6])
         return out, state, pull_back((args[6].astype(out.dtype), args[7]))
@@ -68,50 +78,96 @@ def with_backward(f: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple]
     return run
 
 
+def calls(mode: str, *sizes: Any) -> dict[str, Any]:
+    """The fields of a case that say what it runs, "forward" or "backward", on the `inputs` of these sizes."""
+    backward = mode == "backward"
+    return {
+        "inputs": functools.partial(_with_cotangents if backward else inputs, *sizes),
+        "run": _with_backward(gated_delta_rule) if backward else gated_delta_rule,
+        "expected": _with_backward(_float32) if backward else _float32,
+        "limit": limit(jnp.bfloat16, gradient=backward),
+    }
+
+
 def _decode_inputs(batch: int) -> tuple[Array, ...]:
-    *tokens, pool = inputs(batch, 1, 16, 32, DECAYS["fast"])
-    slots = jax.random.permutation(jax.random.key(1), batch)
-    return *(x[:, 0] for x in tokens), pool, jnp.arange(batch + 1), slots
+    *tokens, pool = inputs(batch, 1, 16, 32)
+    slots = np.random.default_rng(1).permutation(batch).astype(np.int32)
+    return *(x[:, 0] for x in tokens), pool, jnp.arange(batch + 1), jnp.asarray(slots)
 
 
 def _decoded(*args: Array) -> tuple[Array, Array]:
     *tokens, pool, _, slots = args
-    out, states = float32(*(x[:, None] for x in tokens), pool[slots])
+    out, states = _float32(*(x[:, None] for x in tokens), pool[slots])
     return out[:, 0], pool.at[slots].set(states)
 
 
-def _torch(peer: str, mode: str, *sizes: int) -> Script:
-    return Script(peer, "benchmarks.peers.delta_rule_torch", (peer, mode, *sizes), group=str(sizes[1:4]))
+def _mixed_inputs() -> tuple[Array, ...]:
+    """The prefill has slot 0, the drafts the next slots, and the states after their tokens the rest."""
+    drafted = DRAFTS * DRAFT
+    tokens, pool = inputs(1, PREFILL + drafted, 16, 32)[:5], inputs(1 + DRAFTS + drafted, 1, 16, 32)[5]
+    offsets, saves = np.r_[0, PREFILL : PREFILL + drafted + 1 : DRAFT], np.r_[[-1] * PREFILL, 1 + DRAFTS : len(pool)]
+    return *(x[0] for x in tokens), pool, jnp.asarray(offsets), jnp.arange(1 + DRAFTS), jnp.asarray(saves)
+
+
+def _mixed_step(save: bool, *args: Array) -> tuple[Array, Array]:
+    return ragged_gated_delta_rule(*args[:8], save_slots=args[8] if save else None)
+
+
+def _mixed_exact(save: bool, *args: Array) -> tuple[Array, Array]:
+    tokens, pool = args[:5], args[5]
+    prefill, first = _float32(*(x[None, :PREFILL] for x in tokens), pool[:1])
+
+    def step(states: Array, token: list[Array]) -> tuple[Array, tuple[Array, Array]]:
+        out, states = _float32(*(x[:, None] for x in token), states)
+        return states, (out[:, 0], states)
+
+    drafts = [x[PREFILL:].reshape(DRAFTS, DRAFT, *x.shape[1:]).swapaxes(0, 1) for x in tokens]
+    last, each = jax.lax.scan(step, pool[1 : 1 + DRAFTS], drafts)
+    out, saved = (jax.lax.collapse(x.swapaxes(0, 1), 0, 2) for x in each)
+    return jnp.concatenate([prefill[0], out]), jnp.concatenate([first, last, saved if save else pool[1 + DRAFTS :]])
+
+
+def _torch(peer: str, mode: str, batch: int, tokens: int, key_heads: int, heads: int) -> Script:
+    args = peer, mode, batch, tokens, key_heads, np.geomspace(*DECAYS["mixed"], heads).tolist()
+    return Script(peer, "benchmarks.peers.delta_rule_torch", args, group=mode)
+
+
+def _case(mode: str, shape: tuple[int, ...], decay: str = "mixed", dtype: str = "bfloat16", **fields: Any) -> Case:
+    kind = decay if dtype == "bfloat16" else dtype
+    name, label = "delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, kind), "{} × {}, {}/{}, {}".format(*shape, kind)
+    return Case(name, TABLES[mode], label, **calls(mode, *shape, decay, SIZE, dtype), **fields)
 
 
 def cases() -> Iterator[Case]:
-    for shape in SHAPES:
-        for mode, wrap in (("forward", lambda f: f), ("backward", with_backward)):
-            for speed, decay in DECAYS.items():
-                yield Case(
-                    name="delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, speed),
-                    table=TABLES[mode],
-                    label="{} × {}, {}/{}, {}".format(*shape, speed),
-                    inputs=functools.partial(inputs if mode == "forward" else with_cotangents, *shape, decay),
-                    run=wrap(jaxkern.gated_delta_rule),
-                    expected=wrap(float32),
-                    limit=limit(jnp.bfloat16, gradient=mode == "backward"),
-                    peers={
-                        "FlashQLA": _torch("flash_qla", mode, *shape, decay),
-                        "FLA": _torch("fla", mode, *shape, decay),
-                        "XLA": wrap(delta_rule_xla.gated_delta_rule),
-                    },
-                )
+    for mode in ("forward", "backward"):
+        xla = delta_rule_xla.with_normalized_qk
+        peers = {"FlashQLA": _torch("flash_qla", mode, *SHAPES[0]), "FLA": _torch("fla", mode, *SHAPES[0])}
+        yield _case(mode, SHAPES[0], peers=peers | {"XLA": xla if mode == "forward" else _with_backward(xla)})
+        yield _case(mode, SHAPES[0], "slow")
+        yield from (_case(mode, shape) for shape in SHAPES[1:])
+    yield _case("forward", (8, 4096, 16, 32))
+    yield _case("backward", SHAPES[1], dtype="float32")
     for batch in DECODE_BATCHES:
         yield Case(
             name=f"delta_rule/decode_{batch}",
             table=TABLES["decode"],
             label=f"batch {batch}",
             inputs=functools.partial(_decode_inputs, batch),
-            run=functools.partial(jaxkern.ragged_gated_delta_rule, max_seqlen=1),
+            run=functools.partial(ragged_gated_delta_rule, max_seqlen=1),
             expected=_decoded,
             limit=limit(jnp.bfloat16),
             donate={5: 1},
             bytes=batch * (32 * (2 * SIZE * SIZE * 4 + 2 * SIZE * 2 + 2 * 4) + 16 * 2 * SIZE * 2),
-            peers={"FLA": _torch("fla", "decode", batch, 1, 16, 32, DECAYS["fast"])},
+            peers={"FLA": _torch("fla", "decode", batch, 1, 16, 32)},
+        )
+    for save in (False, True):
+        yield Case(
+            name=f"delta_rule/mixed_step{'_saving' * save}",
+            table=TABLES["ragged"],
+            label="with `save_slots` for the drafts" if save else "final states only",
+            inputs=_mixed_inputs,
+            run=functools.partial(_mixed_step, save),
+            expected=functools.partial(_mixed_exact, save),
+            limit=limit(jnp.bfloat16),
+            donate={5: 1},
         )

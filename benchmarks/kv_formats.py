@@ -1,4 +1,4 @@
-"""Quantised caches beside bfloat16: decode, drafts, prefill and `append_kv`."""
+"""Quantised caches: decode, drafts, prefill and `append_kv`."""
 
 import functools
 from collections.abc import Iterator
@@ -8,24 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
-from benchmarks import paged
+from benchmarks import noise, paged
 from benchmarks.case import Case, Table
 from benchmarks.paged import DECODE, PREFILL, Shape
 from jaxkern._common.accuracy import limit
 from jaxkern._common.dispatch import Implementation
 
 PAGE = 16
-PAIRS = [(name, name) for name in ("bf16", "fp8", "turbo8", "nvfp4", "turbo4", "turbo3", "turbo2")]
+PAIRS = [(name, name) for name in ("fp8", "turbo8", "nvfp4", "turbo4", "turbo3", "turbo2")]
 PAIRS += [("bf16", "turbo4")]
-OTHER_DECODES = [*DECODE[1:], DECODE[0]._replace(q_len=4), DECODE[0]._replace(dim=64)]
+OTHER_DECODES = [DECODE[2], DECODE[0]._replace(q_len=4)]
 
 _DECODE = Table(
-    "Quantised caches: decode", "K/V formats, shuffled pages of 16. The bytes are the cache's, q's and out's."
+    "Quantised caches: decode",
+    "K/V formats, shuffled pages of 16. The bytes are the cache's, q's and out's. The tables of paged attention have "
+    "bfloat16 caches.",
 )
 _PREFILL = Table("Quantised caches: prefill", "K/V formats, shuffled pages of 16. Unpacking is included.")
 _APPEND = Table(
     "Quantised caches: append",
-    "`append_kv` of 8 heads of 128 into a donated pool: the kernel for a quantised one, XLA's scatter for bfloat16.",
+    "`append_kv` of 8 heads of 128 into a donated `turbo4` pool, by the kernel and by the XLA form.",
 )
 
 
@@ -41,21 +43,20 @@ def _inputs(shape: Shape, pair: tuple[str, str]) -> tuple:
 
 
 def _append_inputs(shape: Shape, pair: tuple[str, str], tokens: int) -> tuple:
-    rng = np.random.default_rng(0)
-    k, v = rng.standard_normal((2, tokens, shape.kv_heads, shape.dim), np.float32).astype(jnp.bfloat16)
-    return _empty(shape, pair), k, v, rng.permutation(shape.batch * shape.kv_len)[:tokens].astype(np.int32)
+    k, v = noise.normal(0, 2, tokens, shape.kv_heads, shape.dim, dtype=jnp.bfloat16)
+    slots = np.random.default_rng(0).permutation(shape.batch * shape.kv_len)[:tokens].astype(np.int32)
+    return _empty(shape, pair), k, v, slots
 
 
 def _append(
     cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array, implementation: Implementation = "xla"
 ) -> tuple:
-    return jaxkern.append_kv(cache, k, v, slots, implementation=implementation), slots
+    return (jaxkern.append_kv(cache, k, v, slots, implementation=implementation),)
 
 
 def _appended(results: tuple) -> tuple:
-    """The decoded pages of the first few slots."""
-    cache, slots = results
-    return jaxkern.gather_kv(cache, slots[:64] // PAGE)
+    (cache,) = results
+    return jaxkern.gather_kv(cache, jnp.arange(cache.num_pages))
 
 
 def _appended_by_xla(cache: jaxkern.PagedKVCache, k: jax.Array, v: jax.Array, slots: jax.Array) -> tuple:
@@ -83,18 +84,19 @@ def _case(kind: str, table: Table, shape: Shape, pair: tuple[str, str]) -> Case:
 
 def cases() -> Iterator[Case]:
     yield from (_case("decode", _DECODE, DECODE[0], pair) for pair in PAIRS)
-    yield from (_case("decode", _DECODE, shape, (name, name)) for shape in OTHER_DECODES for name in ("bf16", "turbo4"))
-    yield from (_case("prefill", _PREFILL, PREFILL[0], pair) for pair in PAIRS)
-    for name, tokens in (("bf16", 64), ("turbo4", 64), ("bf16", 4096), ("turbo4", 4096)):
+    yield from (_case("decode", _DECODE, shape, ("turbo4", "turbo4")) for shape in OTHER_DECODES)
+    yield from (_case("prefill", _PREFILL, PREFILL[0], (name, name)) for name in ("fp8", "turbo4"))
+    for tokens, calls in ((64, 32), (4096, 8)):
         yield Case(
-            f"kv_formats/append/{tokens}/{name}",
+            f"kv_formats/append/{tokens}/turbo4",
             _APPEND,
-            f"{tokens} tokens, {name}",
-            functools.partial(_append_inputs, DECODE[0], (name, name), tokens),
-            _append if name == "bf16" else functools.partial(_append, implementation="mosaic"),
+            f"{tokens} tokens",
+            functools.partial(_append_inputs, DECODE[0]._replace(batch=8), ("turbo4", "turbo4"), tokens),
+            functools.partial(_append, implementation="mosaic"),
             _appended_by_xla,
             limit(jnp.bfloat16),
             select=_appended,
             donate={0: 0},
-            peers={} if name == "bf16" else {"XLA": _append},
+            peers={"XLA": _append} if tokens > 64 else {},
+            calls=calls,
         )

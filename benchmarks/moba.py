@@ -1,4 +1,4 @@
-"""MoBA with its routing, and dense attention beside cuDNN, over a range of lengths."""
+"""MoBA with its routing, and dense attention beside cuDNN: over a range of lengths, and at the shapes of models."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,24 +8,48 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern
+from benchmarks import noise
 from benchmarks.case import Case, Table
+from benchmarks.paged import Shape
 from jaxkern._common.accuracy import limit
 
-BATCH, HEADS, DIM = 2, 16, 128
-LENGTHS = 4096, 8192, 16384, 65536
+LENGTHS = 4096, 16384, 65536
 PASSES = "forward", "backward"
-CHECKED = 1024  # The last tokens of one head, whose gradients depend on no other query.
+MODEL_SHAPES = [
+    Shape(batch, tokens, tokens, *heads)
+    for batch, tokens, *heads in [
+        (8, 2048, 16, 16, 64),
+        (4, 4096, 32, 8, 128),
+        (2, 8192, 16, 4, 256),
+        (1, 8192, 8, 2, 256),
+    ]
+]
+DECODE = Shape(8, 1, 131072, 32, 8, 128)
+CHECKED = 1024  # The last tokens of the last KV head, whose gradients depend on no other query.
 
-_SHAPE = f"Batch {BATCH}, {HEADS} heads of {DIM}, bfloat16, causal."
-_MOBA = Table("MoBA", f"{_SHAPE} Routing is included. With skew, every query picks the first block.")
-_DENSE = Table("Dense attention", f"{_SHAPE} FLOPs count unmasked pairs only, and the backward as 2.5 forwards.")
+_SHAPE = "batch 2, 16 heads of 128"
+_MOBA = Table(
+    "MoBA",
+    f"Causal, bfloat16, and {_SHAPE} unless stated. Routing is included. With skew, every query picks the first block.",
+)
+_DENSE = Table(
+    "Dense attention",
+    f"Causal, bfloat16, and {_SHAPE} unless stated. FLOPs count unmasked pairs only, and the backward as 2.5 forwards. "
+    "cuDNN is called through `jax.nn.dot_product_attention`.",
+)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _inputs(tokens: int, favoured: int) -> tuple:
+def _square(tokens: int) -> Shape:
+    return Shape(2, tokens, tokens, 16, 16, 128)
+
+
+def _inputs(shape: Shape, favoured: int = 0) -> tuple:
     """q, k, v and a cotangent. One channel lifts the gate of the first `favoured` keys by eight deviations."""
-    shape = BATCH, tokens, HEADS, DIM
-    q, k, v, d_out = (jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed in range(4))
+    queries, keys = (shape.q_len, shape.q_heads), (shape.kv_len, shape.kv_heads)
+    q, k, v, d_out = (
+        noise.normal(seed, shape.batch, *size, shape.dim, dtype=jnp.bfloat16)
+        for seed, size in enumerate([queries, keys, keys, queries])
+    )
     if favoured:
         q, k = q.at[..., 0].set(4), k.at[:, :favoured, :, 0].add(3)
     return q, k, v, d_out
@@ -36,11 +60,11 @@ def _exact(q: jax.Array, k: jax.Array, v: jax.Array, *, block_size: int = 1, top
     key, position = jnp.arange(len(k)), jnp.arange(len(k) - len(q), len(k))[:, None]
     seen = key <= position
     if top_k is not None:
-        gates = q @ k.reshape(-1, block_size, DIM).mean(1).T
+        gates = q @ k.reshape(-1, block_size, k.shape[1]).mean(1).T
         block, own = jnp.arange(gates.shape[1]), position // block_size
         picks = jax.lax.top_k(jnp.where(block < own, gates, -jnp.inf), top_k)[1]
         seen &= ((block == own) | (block == picks[..., None]).any(1)).repeat(block_size, 1)
-    return jax.nn.softmax(jnp.where(seen, q @ k.T * DIM**-0.5, -jnp.inf)) @ v
+    return jax.nn.softmax(jnp.where(seen, q @ k.T * k.shape[1] ** -0.5, -jnp.inf)) @ v
 
 
 def _run(f: Callable[..., jax.Array], backward: bool, q: Any, k: Any, v: Any, d_out: Any) -> tuple:
@@ -50,66 +74,69 @@ def _run(f: Callable[..., jax.Array], backward: bool, q: Any, k: Any, v: Any, d_
     return out, *pull_back(d_out)
 
 
-def _expected(options: dict, backward: bool, *inputs: jax.Array) -> list:
-    q, k, v, d_out = (x[-1, :, -1].astype(jnp.float32) for x in inputs)
-    results = _run(functools.partial(_exact, **options), backward, q[-CHECKED:], k, v, d_out[-CHECKED:])
-    return [x[-CHECKED:] for x in results]
+def _expected(group: int, options: dict, backward: bool, *inputs: jax.Array) -> list:
+    q, d_out = (inputs[i][-1, -CHECKED:, -group:].astype(jnp.float32) for i in (0, 3))
+    k, v = (x[-1, :, -1].astype(jnp.float32) for x in inputs[1:3])
+    heads = jax.vmap(functools.partial(_exact, **options), (1, None, None), 1)
+    return [x[-CHECKED:] for x in _run(heads, backward, q, k, v, d_out)]
 
 
-def _select(results: tuple) -> list:
-    return [x[-1, -CHECKED:, -1] for x in results]
+def _select(group: int, results: tuple) -> list:
+    return [*(x[-1, -CHECKED:, -group:] for x in results[:2]), *(x[-1, -CHECKED:, -1] for x in results[2:])]
 
 
-@functools.cache  # Cases that share these objects share their programs.
-def _functions(backward: bool, **options: Any) -> dict[str, Any]:
+def _functions(shape: Shape, backward: bool, **options: Any) -> dict[str, Any]:
     f = functools.partial(jaxkern.moba_attention, **options) if options else jaxkern.attention
+    group = shape.q_heads // shape.kv_heads
     return {
         "run": functools.partial(_run, f, backward),
-        "expected": functools.partial(_expected, options, backward),
-        "select": _select,
+        "expected": functools.partial(_expected, group, options, backward),
+        "select": functools.partial(_select, group),
         "limit": limit(jnp.bfloat16, gradient=backward),
     }
 
 
-def moba_name(tokens: int, which: str, block_size: int = 128, top_k: int = 7, skew: bool = False) -> str:
-    return f"moba/{tokens}_{block_size}x{top_k}{'_skew' * skew}/{which}"
+def _names(shape: Shape) -> tuple[str, str]:
+    """For a case's name, and for its label."""
+    if shape == _square(shape.kv_len):
+        return str(shape.kv_len), f"{shape.kv_len // 1024}K"
+    if shape.q_len != shape.kv_len:
+        return str(shape), shape.label
+    batch, tokens, _, *heads = shape
+    return "{}x{}_{}_{}_d{}".format(batch, tokens, *heads), "{} × {}, {}/{} heads of {}".format(batch, tokens, *heads)
 
 
-def dense_name(tokens: int, which: str) -> str:
-    return f"attention/{tokens}/{which}"
-
-
-def _label(tokens: int, which: str, note: str = "") -> str:
-    return f"{tokens // 1024}K{note}, {'with backward' if which == 'backward' else 'forward'}"
-
-
-def _moba(tokens: int, which: str, block_size: int = 128, top_k: int = 7, skew: bool = False) -> Case:
+def _moba(shape: Shape, which: str, block_size: int = 128, top_k: int = 7, skew: bool = False) -> Case:
+    (name, label), backward = _names(shape), which == "backward"
     return Case(
-        moba_name(tokens, which, block_size, top_k, skew),
+        f"moba/{name}_{block_size}x{top_k}{'_skew' * skew}/{which}",
         _MOBA,
-        _label(tokens, which, f", {top_k} blocks of {block_size}{', skew' * skew}"),
-        functools.partial(_inputs, tokens, block_size * skew),
-        **_functions(which == "backward", block_size=block_size, top_k=top_k),
+        f"{label}, {top_k} blocks of {block_size}{', skew' * skew}{', with backward' * backward}",
+        functools.partial(_inputs, shape, block_size * skew),
+        **_functions(shape, backward, block_size=block_size, top_k=top_k),
+        calls=1,  # Even the shortest call's temporaries fill L2 four times.
     )
 
 
-def _dense(tokens: int, which: str) -> Case:
-    backward = which == "backward"
+def _dense(shape: Shape, which: str) -> Case:
+    (name, label), backward = _names(shape), which == "backward"
     cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     return Case(
-        dense_name(tokens, which),
+        f"attention/{name}/{which}",
         _DENSE,
-        _label(tokens, which),
-        functools.partial(_inputs, tokens, 0),
-        flops=BATCH * HEADS * DIM * tokens * (tokens + 1) * (7 if backward else 2),
+        f"{label}{', with backward' * backward}",
+        functools.partial(_inputs, shape),
+        flops=shape.flops * 7 // 2 if backward else shape.flops,
         peers={"cuDNN": functools.partial(_run, cudnn, backward)},
-        **_functions(backward),
+        **_functions(shape, backward),
     )
 
 
 def cases() -> Iterator[Case]:
-    yield from (_moba(tokens, which) for tokens in LENGTHS for which in PASSES)
-    yield _moba(262144, "forward")
-    yield from (_moba(65536, which, skew=True) for which in PASSES)
-    yield from (_moba(65536, which, 512, 3) for which in PASSES)
-    yield from (_dense(tokens, which) for tokens in LENGTHS for which in PASSES)
+    *shorter, longest = map(_square, LENGTHS)
+    yield from (_moba(shape, which) for shape in (*shorter, longest) for which in PASSES)
+    yield _moba(longest, "backward", skew=True)
+    yield _moba(longest, "forward", 512, 3)
+    yield _moba(DECODE, "forward")
+    yield from (_dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)
+    yield _dense(longest, "forward")

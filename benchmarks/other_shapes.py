@@ -14,14 +14,17 @@ from benchmarks.case import Case, Table
 from benchmarks.paged import Shape
 from jaxkern._common.accuracy import limit
 
-# B, T, Hk, Hv, K = V
-DELTA_SHAPES = [(1, 16384, 16, 48, 128), (1, 16384, 16, 64, 128), (4, 3000, 16, 32, 128), (8, 4096, 16, 32, 64)]
+DELTA_SHAPES = {  # B, T, Hk, Hv, K = V
+    (1, 16384, 16, 48, 128): ("forward",),
+    (4, 3000, 16, 32, 128): ("forward", "backward"),
+    (8, 4096, 16, 32, 64): ("forward", "backward"),
+}
 LENGTHS = [12000, 1, 7001, 300, 64, 5000, 2222, 17, 4100, 2063]
-PAGED_SHAPES = [Shape(64, 1, 4096, 32, 8, 64), Shape(7, 1, 3008, 28, 4, 128), Shape(3, 3000, 3008, 32, 8, 64)]
+PAGED_SHAPES = [Shape(7, 1, 3008, 28, 4, 128), Shape(3, 3000, 3008, 32, 8, 64)]
 
 _DELTA = Table(
     "Gated delta rule: other shapes",
-    "As above, with fast decay. The bytes are those of the arguments, the results and their gradients. "
+    "As above, with mixed gates. The bytes are those of the arguments, the results and their gradients. "
     f"The ragged batch is {sum(LENGTHS):,} tokens in {len(LENGTHS)} sequences of {min(LENGTHS)} to {max(LENGTHS):,}.",
 )
 _PAGED = Table("Paged attention: other shapes", "As above, with pages of 16.")
@@ -32,38 +35,35 @@ def _delta_bytes(sequences: int, tokens: int, key_heads: int, heads: int, size: 
 
 
 def _ragged_inputs() -> tuple[Array, ...]:
-    *tokens, state = delta_rule.inputs(1, sum(LENGTHS), 16, 32, delta_rule.DECAYS["fast"])
+    *tokens, state = delta_rule.inputs(1, sum(LENGTHS), 16, 32)
     slots = jnp.arange(len(LENGTHS))
     pool = jax.vmap(lambda slot: jnp.roll(state[0], slot, 0))(slots)
     return *(x[0] for x in tokens), pool, jnp.asarray(np.cumsum([0, *LENGTHS])), slots
 
 
 def _ragged_exact(*args: Array) -> tuple[Array, Array]:
-    return jaxkern.ragged_gated_delta_rule(*(x.astype(jnp.float32) for x in args[:6]), *args[6:], implementation="xla")
+    floats = (x.astype(jnp.float32) for x in args[:6])
+    return delta_rule.ragged_gated_delta_rule(*floats, *args[6:], implementation="xla")
 
 
 def cases() -> Iterator[Case]:
-    for *shape, size in DELTA_SHAPES:
-        batch, tokens, key_heads, heads = shape
-        for backward in (False, True):
-            wrap = delta_rule.with_backward if backward else lambda f: f
-            make = delta_rule.with_cotangents if backward else delta_rule.inputs
+    for (batch, tokens, key_heads, heads, size), modes in DELTA_SHAPES.items():
+        for mode in modes:
+            backward = mode == "backward"
             yield Case(
-                f"other/delta/{batch}x{tokens}_{key_heads}_{heads}_d{size}/{'backward' if backward else 'forward'}",
+                f"other/delta/{batch}x{tokens}_{key_heads}_{heads}_d{size}/{mode}",
                 _DELTA,
                 f"{batch} × {tokens}, {key_heads}/{heads} heads of {size}{', with backward' * backward}",
-                functools.partial(make, *shape, delta_rule.DECAYS["fast"], size),
-                wrap(jaxkern.gated_delta_rule),
-                wrap(delta_rule.float32),
-                limit(jnp.bfloat16, gradient=backward),
+                **delta_rule.calls(mode, batch, tokens, key_heads, heads, "mixed", size),
                 bytes=_delta_bytes(batch, batch * tokens, key_heads, heads, size) * (1 + backward),
+                calls=1 if backward else 2,
             )
     yield Case(
         "other/delta/ragged",
         _DELTA,
         "ragged, 16/32 heads of 128",
         _ragged_inputs,
-        jaxkern.ragged_gated_delta_rule,
+        delta_rule.ragged_gated_delta_rule,
         _ragged_exact,
         limit(jnp.bfloat16),
         donate={5: 1},

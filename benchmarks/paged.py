@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from benchmarks import noise
 from benchmarks.case import Case, Script, Table
 from jaxkern._common.accuracy import limit
 
@@ -35,12 +36,11 @@ class Shape(NamedTuple):
         return 4 * self.batch * self.q_heads * self.dim * pairs
 
 
-PAGE_SIZES = 16, 64
 DECODE = [Shape(64, 1, 4096, 32, 8, 128), Shape(1, 1, 131072, 32, 8, 128), Shape(64, 1, 4096, 16, 2, 256)]
 PREFILL = [Shape(1, 4096, 16384, 32, 8, 128), Shape(1, 4096, 16384, 16, 2, 256), Shape(1, 4096, 16384, 8, 2, 512)]
 TRAINING = PREFILL[:2]
 # Only the last context is that long; the others have this many keys.
-SKEWED = {Shape(64, 1, 131072, 32, 8, 128): 1024, Shape(64, 1, 32768, 32, 8, 128): 4096}
+SKEWED = {Shape(64, 1, 131072, 32, 8, 128): 1024}
 CHECKED = 64  # The last queries of a prefill; their gradient, and the last keys', depend on no other query.
 
 _DECODE = Table(
@@ -67,7 +67,7 @@ def inputs(shape: Shape, page: int) -> tuple:
     table[used] = np.random.default_rng(0).permutation(used.sum())
     pool = int(used.sum()), page, shape.kv_heads, shape.dim
     q, k, v = (
-        jax.random.normal(jax.random.key(seed), size, jnp.bfloat16)
+        noise.normal(seed, *size, dtype=jnp.bfloat16)
         for seed, size in enumerate([(shape.batch, shape.q_len, shape.q_heads, shape.dim), pool, pool])
     )
     return q, jaxkern.PagedKVCache.from_arrays(k, v), table, lengths
@@ -117,22 +117,24 @@ def _case(kind: str, table: Table, shape: Shape, page: int, note: str = "", **fi
 
 
 def _peers(shape: Shape, page: int) -> dict[str, Script]:
-    """They take contexts of one length, and heads of up to 256."""
-    packages = {"FlashInfer": "flashinfer", "cuDNN": "cudnn"} if shape.dim <= 256 and shape not in SKEWED else {}
-    script = lambda package: Script(package, "benchmarks.peers.paged_torch", (package, shape, page), str(shape.dim))
+    """They take minutes to compile for each kind of call, so only the first case of each has them."""
+    packages = {"FlashInfer": "flashinfer", "cuDNN": "cudnn"} if shape in (DECODE[0], PREFILL[0]) and page == 16 else {}
+    script = lambda package: Script(package, "benchmarks.peers.paged_torch", (package, shape, page), str(shape))
     return {name: script(package) for name, package in packages.items()}
 
 
+def _with_pages(shapes: list[Shape]) -> list[tuple[Shape, int]]:
+    return [(shapes[0], 16), *((shape, 64) for shape in shapes)]
+
+
 def cases() -> Iterator[Case]:
-    for shape in [*DECODE, *SKEWED]:
+    for shape, page in _with_pages([*DECODE, *SKEWED]):
         moved = 4 * shape.dim * (int(_lengths(shape).sum()) * shape.kv_heads + shape.batch * shape.q_heads)
         note = f" (all contexts but one are {SKEWED[shape]})" if shape in SKEWED else ""
-        for page in PAGE_SIZES:
-            yield _case("decode", _DECODE, shape, page, note, bytes=moved, peers=_peers(shape, page))
-    for shape in PREFILL:
-        for page in PAGE_SIZES:
-            yield _case("prefill", _PREFILL, shape, page, flops=shape.flops, peers=_peers(shape, page))
+        yield _case("decode", _DECODE, shape, page, note, bytes=moved, peers=_peers(shape, page))
+    for shape, page in _with_pages(PREFILL):
+        yield _case("prefill", _PREFILL, shape, page, flops=shape.flops, peers=_peers(shape, page))
     backward = {"run": _with_backward, "expected": _expected_gradients, "select": _select_gradients}
     for shape in TRAINING:
         fields = {"flops": shape.flops * 7 // 2, "limit": limit(jnp.bfloat16, gradient=True), **backward}
-        yield from (_case("backward", _PREFILL, shape, page, ", with backward", **fields) for page in PAGE_SIZES)
+        yield _case("backward", _PREFILL, shape, 64, ", with backward", **fields)

@@ -1,39 +1,43 @@
-"""Makes the performance page and its charts from the runner's JSON."""
+"""Makes the performance page, its charts and the README's table of speeds from the runner's JSON."""
 
 import argparse
-import importlib
-import json
 import re
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import SUITES, crossover
+from benchmarks import SUITES, catalog, crossover, figures, headlines
+from benchmarks.case import OURS
+from benchmarks.figures import Row
 
 ROOT = Path(__file__).parents[1]
-OURS = "jaxkern"
 PEERS = "FLA", "FlashQLA", "FlashInfer", "FlashMoBA"
-Row = dict[str, Any]
 
 INTRODUCTION = """\
 # Performance
 
 `python -m benchmarks.report` makes this page from the JSON in `benchmarks/results/`, which also has each kernel's time.
-To measure again, run `python -m benchmarks --out benchmarks/results/NAME.json` on a GPU.
+To measure again, run `python -m benchmarks --out benchmarks/results/NAME.json` on an idle GPU.
 
 | Figure | Method |
 |---|---|
-| µs | The summed time of every kernel in the public call, from CUPTI. The median of nine calls, each after the L2 \
-cache was flushed. Gaps between kernels and the copy engine's work are not counted, for any library |
+| µs | The host's clock over compiled calls queued back to back, for every library: the median of three bursts of \
+about 80 ms. It counts the gaps between kernels. XLA has its default flags and allocator |
 | (n×) | A peer's time over ours |
+| In kernels | The summed time of the kernels in one of our calls, from CUPTI. It leaves out gaps and the copy \
+engine's work, and is taken with pauses, in which the card runs cooler and faster |
 | Of copy | The bytes that have to move, over the time, over the rate of a copying kernel in the same run |
-| Error | The largest `‖got − want‖ / ‖want‖` of any result against float32, checked before timing |
-| First call | Tracing, compiling and one run |
-| Temporaries | Peak memory beyond arguments and results, from XLA's buffer assignment |
+| Error | The largest `‖got − want‖ / ‖want‖` of any result against float32. A call over its limit gets no time |
+| Compile | Tracing and compiling the timed program |
+| Temporaries | That program's peak memory beyond arguments and results, from XLA's buffer assignment |
 
-The same kernel's time differs by about 3% from one run or card to the next, so smaller leads mean little. The Triton
-tables come from `python -m benchmarks --triton`, on the inputs of the tables with the same titles.
+The host needs about 100 µs to queue one program, so a short call is timed as it runs inside a model: one program makes
+up to 32 calls in a row, and its time is divided among them. Each call has a copy of the inputs to itself. There are
+enough calls to touch four times the L2 cache's size, so L2 is cold unless a call reads less than 6 MB. JAX peers get
+the same number of calls. PyTorch peers reuse one set of inputs, about twice the size of L2 or more, and replay their
+paged attention and their decode steps from a CUDA graph.
+
+The same call's time differs by about 3% from one run or card to the next, so smaller leads mean little.
 """
 
 BOUNDS = """\
@@ -47,7 +51,7 @@ These follow from each kernel's bytes, FLOPs, instruction counts and time, not f
 decay a split sequence is scanned twice |
 | Delta rule, backward | Shared-memory bandwidth in `pullback`, and writing and reading each chunk's state once |
 | Delta-rule decode | Memory traffic, and at batch 64 the start and the last wave. FLA is faster with `[V, K]` states \
-and slower with `[K, V]`, which is our pool's layout |
+than with `[K, V]`, which is our pool's layout |
 | Paged decode | Memory traffic. A share over 100% is possible because reads are faster than a copy's writes |
 | Paged prefill, dense attention | The tensor cores, and the softmax between their products |
 | Paged prefill with backward | The tensor cores. It takes seven products, not five, so that dq is reproducible |
@@ -60,30 +64,8 @@ square of the length |
 """
 
 
-# For rows that were timed on another version of their kernels. Remove an entry when its rows are measured again.
-STALE = {
-    "Paged attention: prefill": "The rows with backward are for a `paged_attention_dkv` that starts dV's product "
-    "later than the present one. On the present one only 32/8 heads with pages of 64 has been timed, by the same "
-    "method but outside the runner: 6,185 µs, or 544 TFLOP/s, against 6,364 µs for the other beside it."
-}
-
-
-def load(paths: Sequence[Path]) -> list[Row]:
-    """The rows of all files. A later file's row replaces an earlier one of the same name."""
-    rows: dict[str, Row] = {}
-    for path in paths:
-        results = json.loads(path.read_text(encoding="utf-8"))
-        run = {key: value for key, value in results.items() if key != "rows"}
-        rows |= {row["name"]: row | {"run": run} for row in results["rows"]}
-    return list(rows.values())
-
-
-def _time(us: float) -> str:
-    return f"{us:,.0f}" if us >= 100 else f"{us:.1f}"
-
-
 def _libraries(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row["entries"]))
+    return list(dict.fromkeys([OURS, *(name for row in rows for name in row["entries"])]))
 
 
 def _cell(row: Row, library: str) -> str:
@@ -91,16 +73,19 @@ def _cell(row: Row, library: str) -> str:
     if entry is None or "us" not in entry:
         return "" if entry is None else "failed"
     if library == OURS:
-        return _time(entry["us"]) + " (XLA form)" * (entry["implementations"] == ["xla"])
-    return _time(entry["us"]) + (f" ({entry['us'] / ours['us']:.2f}×)" if "us" in ours else "")
+        return figures.time(entry["us"]) + " (XLA form)" * (entry["implementations"] == ["xla"])
+    return figures.time(entry["us"]) + (f" ({entry['us'] / ours['us']:.2f}×)" if "us" in ours else "")
 
 
 _FIGURES: dict[str, Callable[[Row, Row], Any]] = {
-    "Of copy": lambda row, ours: row["bytes"] and f"{row['bytes'] / ours['us'] / 1e3 / row['copy_gb_per_s']:.0%}",
+    "In kernels, µs": lambda row, ours: "kernel_us" in ours and figures.time(ours["kernel_us"]),
+    "Of copy": lambda row, ours: (
+        row["bytes"] and f"{row['bytes'] / ours['us'] / 1e3 / ours['run']['copy_gb_per_s']:.0%}"
+    ),
     "TFLOP/s": lambda row, ours: row["flops"] and f"{row['flops'] / ours['us'] / 1e6:.0f}",
     "Error": lambda row, ours: f"{ours['error']:.1e}",
-    # Cases that were compiled side by side waited for each other.
-    "First call, s": lambda row, ours: "≤ " * (row["run"]["jobs"] > 1) + f"{ours['first_call_s']:.1f}",
+    # Cases that were compiled side by side shared the host.
+    "Compile, s": lambda row, ours: "≤ " * (ours["run"]["jobs"] > 1) + f"{ours['compile_s']:.1f}",
     "Temporaries, MB": lambda row, ours: f"{ours['temp_bytes'] / 1e6:,.0f}",
 }
 
@@ -112,25 +97,34 @@ def _table(rows: list[Row]) -> str:
         cells = [("us" in row["entries"][OURS] and figure(row, row["entries"][OURS])) or "" for row in rows]
         if any(cells):
             columns[heading] = cells
-    lines = [list(columns), ["---"] + ["--:"] * (len(columns) - 1), *zip(*columns.values(), strict=True)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return figures.markdown([list(columns), *zip(*columns.values(), strict=True)])
 
 
 def _conditions(rows: list[Row]) -> str:
-    sentence = "{device}, copying at {rate:,.0f} GB/s; JAX {jax}; {date}."
-    rate = lambda run: statistics.median(row["copy_gb_per_s"] for row in rows if row["run"] == run)
-    runs = (sentence.format(**row["run"], rate=rate(row["run"])) for row in rows)
-    peers = (f"{name} {e['version']}." for row in rows for name, e in row["entries"].items() if "version" in e)
-    return " ".join(dict.fromkeys([*runs, *peers]))
+    sentences = []
+    for library in _libraries(rows):
+        for row in rows:
+            if "us" not in (entry := row["entries"].get(library, {})):
+                continue
+            run, version = entry["run"], entry.get("version")
+            if library == OURS:
+                sentences.append("{device}, copying at {copy_gb_per_s:,.0f} GB/s; JAX {jax}; {date}.".format(**run))
+            elif run is not row["entries"][OURS]["run"]:
+                name = f"{library} {version}" if version else library
+                sentences.append(f"{name}, in a run of its own on an {run['device']}; {run['date']}.")
+            elif version:
+                sentences.append(f"{library} {version}.")
+    return " ".join(dict.fromkeys(sentences))
 
 
 def _caveats(rows: list[Row]) -> str:
-    flags = sorted({row["run"].get("xla_flags") or "" for row in rows} - {""})
-    sentences = [
-        f'Results were taken with `XLA_FLAGS="{flag}"`, which applies to XLA\'s own products too.' for flag in flags
-    ]
-    if any(row["run"]["jobs"] > 1 for row in rows):
-        sentences.append("A first call marked ≤ shared the host with other compilations.")
+    if not rows:
+        return "Nothing has been measured by this method yet."
+    runs = [entry["run"] for row in rows for entry in row["entries"].values()]
+    flags = sorted({run["xla_flags"] for run in runs} - {""})
+    sentences = [f'Some results were taken with `XLA_FLAGS="{flag}"` instead.' for flag in flags]
+    if any(run["jobs"] > 1 for run in runs):
+        sentences.append("A compile time marked ≤ shared the host with other work.")
     if untimed := [peer for peer in PEERS if peer not in _libraries(rows)]:
         sentences.append(f"Not timed beside these: {', '.join(untimed)}.")
     return " ".join(sentences)
@@ -149,12 +143,15 @@ def _chart(rows: list[Row], path: Path) -> None:
         ]
         speeds = [row["entries"][OURS]["us"] / row["entries"][library]["us"] for _, row in timed]
         bars = axes.barh([i - 0.4 + (n + 0.5) * height for i, _ in timed], speeds, height, label=library)
-        axes.bar_label(bars, [f"{_time(row['entries'][library]['us'])} µs" for _, row in timed], padding=3, fontsize=8)
+        axes.bar_label(
+            bars, [f"{figures.time(row['entries'][library]['us'])} µs" for _, row in timed], padding=3, fontsize=8
+        )
     axes.set_yticks(range(len(rows)), [row["label"] for row in rows])
     axes.invert_yaxis()
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=rows[0]["table"]["title"], xlabel=f"Speed relative to {OURS} on {rows[0]['run']['device']}")
+    device = rows[0]["entries"][OURS]["run"]["device"]
+    axes.set(title=rows[0]["table"]["title"], xlabel=f"Speed relative to {OURS} on {device}")
     figure.legend(loc="outside lower center", ncols=len(libraries), frameon=False)
     with matplotlib.rc_context({"svg.hashsalt": OURS, "svg.fonttype": "none"}):  # The same JSON gives the same file.
         figure.savefig(path, metadata={"Date": None})
@@ -168,12 +165,12 @@ def write(rows: list[Row], folder: Path) -> None:
         if own[0]["table"]["chart"]:
             chart = f"charts/{re.sub(r'\W+', '-', title.lower())}.svg"
             (folder / "charts").mkdir(exist_ok=True)
-            _chart(own, folder / chart)
+            _chart([row for row in own if len(row["entries"]) > 1] or own, folder / chart)
             parts.append(f"![{title}]({chart})")
         if own[0]["name"].startswith("moba/"):
             crossover.draw(rows, folder)
             parts.append(f"![Time against sequence length]({crossover.CHART})")
-        parts += [_table(own), _conditions(own), STALE.get(title, "")]
+        parts += [_table(own), _conditions(own)]
     parts.append(BOUNDS.rstrip())
     (folder / "performance.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
@@ -181,14 +178,13 @@ def write(rows: list[Row], folder: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", nargs="*", type=Path, help="by default, all in benchmarks/results/")
-    parser.add_argument("--docs", type=Path, default=ROOT / "docs", help="the folder to write to")
+    parser.add_argument("--root", type=Path, default=ROOT, help="the folder with the README.md and docs/ to write")
     options = parser.parse_args(argv)
-    if not (paths := options.results or sorted((ROOT / "benchmarks/results").glob("*.json"))):
-        parser.error("there are no results yet: run `python -m benchmarks --out benchmarks/results/NAME.json`")
-    rows = load(paths)
-    names = [case.name for suite in SUITES for case in importlib.import_module(suite).cases()]
+    rows = figures.load(options.results or sorted((ROOT / "benchmarks/results").glob("*.json")))
+    names = [name for suite in SUITES for name in catalog.cases(suite)]
     rows.sort(key=lambda row: names.index(row["name"]) if row["name"] in names else len(names))
-    write(rows, options.docs)
+    write(rows, options.root / "docs")
+    headlines.write(rows, options.root / "README.md")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from benchmarks import noise
 from benchmarks.case import Case, Table
 from jaxkern._common.accuracy import limit
 from jaxkern._weights import samples
@@ -24,7 +25,9 @@ FEW_ROWS = Table(
     f"`quantized_matmul` of bfloat16 rows by a {N} × {K} weight. The bytes are the weight's, as its file stores them. "
     "INT4 has groups of 128 and bfloat16 scales; INT4_ZP has zero points too. XLA multiplies by a bfloat16 weight.",
 )
-MANY_ROWS = Table("Quantised matmul, prefill", "The same weights. The time includes unpacking the weight.")
+MANY_ROWS = Table(
+    "Quantised matmul, prefill", "The same weights, with more rows. The time includes unpacking the weight."
+)
 FUSED = Table(
     "Fused projections",
     "The input projections of a Gated DeltaNet layer of Qwen3.5-35B-A3B, at hidden size 2048: 8192 outputs in Q5_K for "
@@ -36,15 +39,16 @@ ROPE = Table(
     "`qk_norm_rope` on 16/2 bfloat16 heads of 256 channels, 64 of them rotated, beside its own `xla` form.",
 )
 LAYER = (("Q5_K", 8192), ("Q4_K", 4096), (DENSE, 32), (DENSE, 32))
+ROWS = {"INT4": (16, 32, 64, 128, 512, 4096), "Q4_K": (16, 64, 4096), "FP8": (4096,), DENSE: (16, 128, 4096)}  # And 1.
+CHECKED = np.arange(0, N, 97)  # The weight's rows whose products are checked.
 
 
-def _normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
-    return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(jnp.bfloat16)
+def _normal(seed: int, *shape: int, scale: float = 1.0) -> jax.Array:
+    return (noise.normal(seed, *shape) * scale).astype(jnp.bfloat16)
 
 
-@functools.cache
 def _weight(format: str, n: int, k: int) -> Any:
-    return jnp.asarray(_normal(1, n, k, scale=k**-0.5)) if format == DENSE else samples.weight(format, n, k)
+    return _normal(1, n, k, scale=k**-0.5) if format == DENSE else samples.weight(format, n, k)
 
 
 def _file_bytes(format: str, n: int, k: int) -> int:
@@ -59,38 +63,27 @@ def _values(w: Any) -> jax.Array:
     return w.dequantize() if isinstance(w, jaxkern.QuantizedWeight) else w.astype(jnp.float32)
 
 
-@functools.cache
-def _both_forms(format: str) -> tuple[Any, jax.Array, jax.Array]:
-    """A weight, its values in bfloat16 for XLA, and every 97th row of them in float32 for the check."""
-    values = _values(w := _weight(format, N, K))
-    return w, values.astype(jnp.bfloat16), values[::97]
-
-
 def _matmul_inputs(format: str, rows: int) -> tuple:
-    return _normal(0, rows, K), *_both_forms(format)
+    return _normal(0, rows, K), _weight(format, N, K)
 
 
 def _matmuls() -> Iterator[Case]:
-    run = lambda x, w, dense, some: jaxkern.quantized_matmul(x, w)
-    expected = lambda x, w, dense, some: x.astype(jnp.float32) @ some.T
-    select = lambda y: y[:, ::97]
-    peers = {"XLA": lambda x, w, dense, some: x @ dense.T}
-    shapes = [(format, rows) for rows in (1, 16) for format in (*samples.FORMATS, DENSE)]
-    for format, rows in [*shapes, ("Q4_K", 64), ("Q4_K", 512), *((format, 4096) for format in samples.FORMATS)]:
-        few = rows <= 16
-        yield Case(
-            f"weights/matmul/{format}/{rows}_rows",
-            FEW_ROWS if few else MANY_ROWS,
-            f"{format}, {rows} row{'s' * (rows > 1)}",
-            functools.partial(_matmul_inputs, format, rows),
-            run,
-            expected,
-            LIMIT,
-            select,
-            bytes=_file_bytes(format, N, K) if few else None,
-            flops=None if few else 2 * rows * N * K,
-            peers=peers if format == DENSE or not few else {},
-        )
+    for format in (*samples.FORMATS, DENSE):
+        for rows in (1, *ROWS.get(format, ())):
+            few = rows <= 32
+            yield Case(
+                f"weights/matmul/{format}/{rows}_rows",
+                FEW_ROWS if few else MANY_ROWS,
+                f"{format}, {rows} row{'s' * (rows > 1)}",
+                functools.partial(_matmul_inputs, format, rows),
+                jaxkern.quantized_matmul,
+                lambda x, w: x.astype(jnp.float32) @ _values(w)[CHECKED].T,
+                LIMIT,
+                lambda y: y[:, CHECKED],
+                bytes=_file_bytes(format, N, K) if few else None,
+                flops=None if few else 2 * rows * N * K,
+                peers={"XLA": lambda x, w: x @ w.T} if format == DENSE else {},
+            )
 
 
 def _layer_inputs(rows: int) -> tuple:
@@ -107,6 +100,7 @@ def _fused() -> Iterator[Case]:
         y = [projections.project(x.astype(jnp.float32), _values(matrix)) for matrix in w]
         return *y[:2], jax.nn.sigmoid(y[2]), projections.decay_gate(y[3], a, dt)
 
+    separate = lambda x, *rest: tuple(jaxkern.fused_projections(x, [p])[0] for p in _layer(*rest))
     for rows in (1, 16):
         yield Case(
             f"weights/fused/{rows}_rows",
@@ -117,12 +111,12 @@ def _fused() -> Iterator[Case]:
             expected,
             LIMIT,
             bytes=sum(_file_bytes(format, n, 2048) for format, n in LAYER),
-            peers={"separate": lambda x, *rest: tuple(jaxkern.fused_projections(x, [p])[0] for p in _layer(*rest))},
+            peers={"separate": separate} if rows == 1 else {},
         )
 
 
 def _rope_inputs(tokens: int) -> tuple:
-    q, k = (jnp.asarray(_normal(heads, tokens, heads, 256)) for heads in (16, 2))
+    q, k = (_normal(heads, tokens, heads, 256) for heads in (16, 2))
     return q, k, np.arange(tokens, dtype=np.int32), _normal(0, 256), _normal(1, 256)
 
 

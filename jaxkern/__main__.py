@@ -25,6 +25,14 @@ OPERATIONS = {
     "rope": "jaxkern._rope.demo",
     "moba": "jaxkern._moba.demo",
 }
+# The versions of JAX with which the kernels have passed their tests on a GPU, and the GPU.
+RUN_ON_A_GPU = {"0.11.2": "H100"}
+
+
+def _trial(version: str) -> str:
+    if version in RUN_ON_A_GPU:
+        return f"The kernels have passed their tests with JAX {version} on an {RUN_ON_A_GPU[version]}."
+    return f"The kernels have not been tested on a GPU with JAX {version}, only with {', '.join(RUN_ON_A_GPU)}."
 
 
 def _run(demo: Demo) -> bool:
@@ -65,6 +73,7 @@ def main(argv: list[str] | None = None) -> int:
 
     target = device.current()
     print(f"jaxkern {jaxkern.__version__}, JAX {jax.__version__}, device: {target.kind}")
+    print(_trial(jax.__version__))
     modules = [importlib.import_module(OPERATIONS[name]) for name in names]
     with warnings.catch_warnings(action="ignore", category=jaxkern.FallbackWarning):  # The reason is printed.
         passed = [_run(demo) for module in modules for demo in module.demos(on_gpu=target.platform == "gpu")]

@@ -1,5 +1,9 @@
 """`python -m jaxkern`."""
 
+import re
+from pathlib import Path
+
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -26,3 +30,16 @@ def test_a_wrong_result_fails_the_command(monkeypatch, capsys):
     monkeypatch.setattr(command, "OPERATIONS", {"wrong": __name__})
     assert command.main([]) == 1
     assert "OVER" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("version", "words"), [("0.11.2", "have passed their tests"), ("9.9", "have not been tested")])
+def test_it_says_whether_this_jax_has_run_on_a_gpu(monkeypatch, capsys, version, words):
+    monkeypatch.setattr(command, "OPERATIONS", {})
+    monkeypatch.setattr(jax, "__version__", version)
+    assert command.main([]) == 0
+    assert words in capsys.readouterr().out
+
+
+def test_the_manual_lists_the_same_versions():
+    page = (Path(__file__).parents[1] / "docs/gpus.md").read_text(encoding="utf-8")
+    assert dict(re.findall(r"^\| (\d+(?:\.\d+)+) \| (.+) \|$", page, re.MULTILINE)) == command.RUN_ON_A_GPU

@@ -17,21 +17,20 @@ CHECKED_TOKENS = 256
 PEERS = {"fla": ("fla-core", "fla.ops.gated_delta_rule"), "flash_qla": ("flash-qla", "flash_qla")}
 
 
-def _inputs(batch: int, tokens: int, key_heads: int, heads: int, decay: int) -> list[Any]:
+def _inputs(batch: int, tokens: int, key_heads: int, rates: list[float]) -> list[Any]:
+    """`rates` has each value head's rate of decay."""
     torch.manual_seed(0)
-    normal = lambda *shape: torch.randn(*shape, device="cuda")
-    q, k = (torch.nn.functional.normalize(normal(batch, tokens, key_heads, SIZE), dim=-1).bfloat16() for _ in range(2))
-    g, beta = (
-        torch.nn.functional.logsigmoid(normal(batch, tokens, heads)) / decay,
-        normal(batch, tokens, heads).sigmoid(),
-    )
-    return [q, k, normal(batch, tokens, heads, SIZE).bfloat16(), g, beta, normal(batch, heads, SIZE, SIZE)]
+    normal, heads = lambda *shape: torch.randn(batch, *shape, device="cuda"), len(rates)
+    q, k, v = (normal(tokens, count, SIZE).bfloat16() for count in (key_heads, key_heads, heads))
+    g = -torch.tensor(rates, device="cuda") * torch.nn.functional.softplus(normal(tokens, heads))
+    return [q, k, v, g, normal(tokens, heads).sigmoid(), normal(heads, SIZE, SIZE)]
 
 
 @torch.no_grad()
 def _error(args: list[Any], out: Any) -> float:
     """Of the first outputs, against the definition."""
     q, k, v, g, beta = (x[:, :CHECKED_TOKENS].float() for x in args[:5])
+    q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None] for x in (q, k))
     state, outputs = args[5], []
     for t in range(v.shape[1]):
@@ -41,12 +40,12 @@ def _error(args: list[Any], out: Any) -> float:
     return error_ratio(out[:, :CHECKED_TOKENS], torch.stack(outputs, 1))
 
 
-def answer(peer: str, mode: str, *sizes: int, timed: bool) -> dict[str, Any]:
+def answer(peer: str, mode: str, *sizes: Any, stage: str) -> dict[str, Any]:
     """`mode` is forward, backward or decode. The sizes are those of `_inputs`."""
     os.environ["FLA_FLASH_QLA"] = "0"  # FLA would hand the call to FlashQLA where both are installed.
     distribution, module = PEERS[peer]
     name = "fused_recurrent_gated_delta_rule" if mode == "decode" else "chunk_gated_delta_rule"
-    operation = getattr(importlib.import_module(module), name)
+    operation = functools.partial(getattr(importlib.import_module(module), name), use_qk_l2norm_in_kernel=True)
     args = [x.requires_grad_(mode == "backward") for x in _inputs(*sizes)]
     q, k, v, g, beta, state = args
 
@@ -60,7 +59,7 @@ def answer(peer: str, mode: str, *sizes: int, timed: bool) -> dict[str, Any]:
     if mode == "decode":
         steps["values first"] = functools.partial(step, state.mT.contiguous(), state_v_first=True)
     with torch.set_grad_enabled(mode == "backward"):
-        result = fastest(steps, functools.partial(_error, args), timed)
+        result = fastest(steps, functools.partial(_error, args), stage, graphed=mode == "decode")
     return {"version": importlib.metadata.version(distribution)} | result
 
 

@@ -36,3 +36,8 @@ def gated_delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array, state:
 
     state, out = lax.scan(step, state, (q, k, u, w, scores, g))
     return jnp.moveaxis(out, (0, 2), (1, 3)).reshape(shape), state
+
+
+def with_normalized_qk(q: Array, k: Array, *rest: Array) -> tuple[Array, Array]:
+    unit = lambda x: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
+    return gated_delta_rule(*(unit(x.astype(jnp.float32)).astype(x.dtype) for x in (q, k)), *rest)

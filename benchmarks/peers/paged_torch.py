@@ -42,7 +42,6 @@ def _flashinfer(library: Any, q: Any, k: Any, v: Any, table: Any) -> tuple[str, 
 def _cudnn(library: Any, q: Any, k: Any, v: Any, table: Any) -> tuple[str, Steps]:
     (batch, q_len, _, dim), kv_len, out = q.shape, table.shape[1] * k.shape[1], torch.empty_like(q)
     handle, types = library.create_handle(), library.data_type
-    library.set_stream(handle, torch.cuda.current_stream().cuda_stream)
     graph = library.pygraph(
         io_data_type=types.BFLOAT16, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT, handle=handle
     )
@@ -65,13 +64,14 @@ def _cudnn(library: Any, q: Any, k: Any, v: Any, table: Any) -> tuple[str, Steps
     workspace = _workspace(graph.get_workspace_size() + 1)
 
     def step() -> Any:
+        library.set_stream(handle, torch.cuda.current_stream().cuda_stream)  # A capture has a stream of its own.
         graph.execute(bound, workspace, handle=handle)
         return out
 
     return library.backend_version_string(), {"sdpa": step}
 
 
-def answer(package: str, shape: list[int], page: int, timed: bool) -> dict[str, Any]:
+def answer(package: str, shape: list[int], page: int, stage: str) -> dict[str, Any]:
     batch, q_len, kv_len, heads, kv_heads, dim = shape
     torch.manual_seed(0)
     normal = lambda *size: torch.randn(*size, dtype=torch.bfloat16, device="cuda")
@@ -83,7 +83,8 @@ def answer(package: str, shape: list[int], page: int, timed: bool) -> dict[str, 
     version, steps = {"flashinfer": _flashinfer, "cudnn": _cudnn}[package](
         importlib.import_module(package), q, k, v, table
     )
-    return {"version": version} | fastest(steps, lambda out: error_ratio(out.view(-1, *last.shape)[-1], last), timed)
+    error = lambda out: error_ratio(out.view(-1, *last.shape)[-1], last)
+    return {"version": version} | fastest(steps, error, stage, graphed=True)
 
 
 if __name__ == "__main__":

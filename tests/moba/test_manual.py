@@ -18,7 +18,7 @@ def test_the_chart_leaves_out_failures_and_other_settings(tmp_path):
     pytest.importorskip("matplotlib")
     names = {"moba/2048_128x7": {"us": 9}, "moba/4096_128x7": {"failure": ""}, "moba/8192_512x3": {"us": 9}}
     rows = [
-        {"name": f"{name}/{which}", "entries": {"jaxkern": entry}, "run": {"device": "a card"}}
+        {"name": f"{name}/{which}", "entries": {"jaxkern": entry | {"run": {"device": "a card"}}}}
         for name, entry in names.items()
         for which in ("forward", "backward")
     ]
