@@ -43,7 +43,8 @@ def config(folder: Path) -> dict[str, Any]:
     if not (folder / _CONFIG).is_file():
         raise ValueError(f"it has no {_CONFIG}")
     values = _json(folder / _CONFIG)
-    if not values.get("quantization_config"):
+    declared = values.get("quantization_config") or {}
+    if isinstance(declared, dict) and "quant_method" not in declared:
         if (folder / _MODELOPT_CONFIG).is_file():
             values["quantization_config"] = {"quant_method": "modelopt"} | _json(folder / _MODELOPT_CONFIG)
         elif (folder / _GPTQ_CONFIG).is_file():

@@ -66,6 +66,19 @@ def test_names_and_progress(folder, capsys):
         load_hf(folder, names=["scalar", "other"])
 
 
+def test_the_host_holds_one_tensor_at_a_time(tmp_path):
+    size = 1 << 20
+    files.write(tmp_path, {str(n): np.full(size, n, np.uint8) for n in range(12)})
+    load_hf(tmp_path, names="0")  # Imports are not counted.
+    tracemalloc.start()
+    try:
+        loaded = load_hf(tmp_path)
+        kept, peak = tracemalloc.get_traced_memory()  # A CPU device may keep NumPy's memory as its own.
+    finally:
+        tracemalloc.stop()
+    assert len(loaded[0]) == 12 and peak - kept < 4 * size
+
+
 def test_an_index_may_be_absent_or_stale(folder):
     index = (folder / INDEX).read_bytes()
     (folder / INDEX).unlink()

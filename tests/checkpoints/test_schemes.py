@@ -107,6 +107,18 @@ def test_any_other_scheme_is_refused_by_its_name(case, path, key, value, load):
         load(raw, changed(config, *path, **{key: value}))
 
 
+def test_a_method_in_capitals_is_read_and_mlx_is_named(load):
+    raw, config = stored("awq")
+    assert_decodes("awq", load(raw, changed(config, quant_method="AWQ", version="GEMM")))
+    with pytest.raises(ValueError, match="quantised by MLX"):
+        load(
+            raw,
+            dict.fromkeys(
+                ("quantization", "quantization_config"), config["quantization_config"] | {"quant_method": None}
+            ),
+        )
+
+
 def test_a_fuzzed_config_is_read_or_refused(tmp_path):
     rng, odd = np.random.default_rng(0), [None, True, -1, 0, 1.5, "", "x", [], [0, 0], [[1], 2], {}, {"a": 1}]
     for case in ("fp8_tensor", "ct_int4", "gptq_int4", "awq", "modelopt_nvfp4"):
@@ -143,8 +155,9 @@ def test_settings_in_a_file_of_their_own(tmp_path):
         folder = shutil.copytree(DATA / case, tmp_path / case)
         if side:
             (folder / side).write_text(json.dumps({"bits": 4, "group_size": 32}))
-        (folder / "config.json").write_text("{}")
-        assert_decodes(case, load_hf(folder)[0])
+        for config in ({}, {"quantization_config": {"ignore": []}}):
+            (folder / "config.json").write_text(json.dumps(config))
+            assert_decodes(case, load_hf(folder)[0])
 
 
 def test_modelopt_may_mix_its_algorithms(load):

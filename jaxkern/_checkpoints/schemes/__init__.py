@@ -35,13 +35,17 @@ def of(config: Mapping[str, Any]) -> Scheme | None:
         for holder in (whole, whole.section("text_config")):
             for key in ("quantization_config", "compression_config"):  # The second is compressed-tensors' older name.
                 if holder.get(key, None):
-                    settings = holder.section(key)
-                    if "quant_method" not in settings and "quantization" in whole:
-                        raise ValueError("its weights are quantised by MLX, which is not supported")
-                    return _METHODS[settings.choice("quant_method", _METHODS)](settings)
+                    return _named(holder.section(key), is_mlx="quantization" in whole)
     except TypeError as error:  # The fault is the file's, not the caller's.
         raise ValueError(str(error)) from None
     return None
+
+
+def _named(settings: Settings, is_mlx: bool) -> Scheme:
+    if is_mlx and "quant_method" not in settings:
+        raise ValueError("its weights are quantised by MLX, which is not supported")
+    method = str(settings.get("quant_method")).lower()
+    return _METHODS[method if method in _METHODS else settings.choice("quant_method", _METHODS)](settings)
 
 
 def read(scheme: Scheme | None, module: Module) -> QuantizedWeight:
