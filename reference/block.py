@@ -35,7 +35,8 @@ def _step(params: Any, state: tuple, x: Array) -> tuple[tuple, Array]:
     beta = params.max_beta * jax.nn.sigmoid(_times(params.b_proj, h))
     (out,), delta = gated_delta_rule(q[None], k[None], v[None], g[None], beta[None], delta, normalize_qk=True)
     z = _times(params.z_proj, h).reshape(out.shape)
-    out = _norm(out, params.out_norm, params.out_eps or params.eps) * jax.nn.silu(z)
+    gate = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}[getattr(params, "output_gate", "silu")]
+    out = _norm(out, params.out_norm, params.out_eps or params.eps) * gate(z)
     if params.tiled_out:
         out = out.reshape(len(k), -1, out.shape[-1]).swapaxes(0, 1)
     return (*kept, delta), _times(params.out_proj, out.ravel())

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._block import layer
+from jaxkern._block import layer, xla
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
 from jaxkern._common import checks, dispatch
 from jaxkern._common.dispatch import Implementation
@@ -31,7 +31,7 @@ def gated_delta_net(
     """One Gated DeltaNet block over a batch of sequences: for training, prefill and decode alike.
 
         h = rms_norm(x)        q, k, v = silu(conv(h·W))        o = gated_delta_rule(q, k, v, g(h), beta(h))
-        y = x + (rms_norm(o)·silu(h·Wz))·Wout
+        y = x + (rms_norm(o)·output_gate(h·Wz))·Wout
 
     Args:
         params: the weights. Matrices are rounded to the dtype of `x`.
@@ -135,6 +135,7 @@ def _params(shapes: checks.Shapes, params: Any) -> GatedDeltaNetParams:
         fields[name] = checks.number(f"params.{name}", getattr(params, name), positive=True)
     if fields["max_beta"] > 2:
         raise ValueError(f"params.max_beta is {params.max_beta}; it should be at most 2")
+    xla.check_output_gate("params.output_gate", params.output_gate)
     return dataclasses.replace(params, tiled_out=checks.flag("params.tiled_out", params.tiled_out), **fields)
 
 

@@ -82,10 +82,11 @@ def from_hf(config: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, pre
     names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
     sizes = _Sizes(settings.integer("hidden_size"), *(settings.integer(f"linear_{name}") for name in names))
     settings.choice("hidden_act", ("silu", "swish"), "silu")
-    settings.choice("output_gate_type", ("silu", "swish"), "silu")
+    gate = settings.choice("output_gate_type", ("silu", "swish", "sigmoid"), "silu")
     fields: dict[str, Any] = {
         "eps": settings.number("rms_norm_eps", 1e-6),
         "max_beta": 2.0 if settings.flag("linear_allow_neg_eigval", False) else 1.0,
+        "output_gate": "sigmoid" if gate == "sigmoid" else "silu",
     }
     settings.finish("linear_.*", skip=_OTHER_HF_SETTINGS)
 

@@ -161,16 +161,16 @@ def norm_live(
     return _either(choice, kernel, form, _NORM, x, weight, offsets, slots)
 
 
-def gated_norm(choice: Choice, eps: float, out: Array, z: Array, weight: Array) -> Array:
+def gated_norm(choice: Choice, eps: float, gate: str, out: Array, z: Array, weight: Array) -> Array:
     """`xla.gated_norm`."""
 
     def form(*args: Array) -> tuple[Array]:
-        return (xla.gated_norm(*args, eps),)
+        return (xla.gated_norm(*args, eps, gate),)
 
     def kernel(out: Array, z: Array, weight: Array) -> tuple[Array]:
         if not mosaic_output.fits_gated_norm(weight):
             return form(out, z, weight)
-        return (mosaic_output.gated_norm(out, z, weight, eps),)
+        return (mosaic_output.gated_norm(out, z, weight, eps, gate),)
 
     return _either(choice, kernel, form, _GATED_NORM, out, z, weight)[0]
 

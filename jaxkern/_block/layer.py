@@ -80,7 +80,7 @@ def _finish(options: Options, params: Params, x: Array, out: Array, z: Array, li
     """Steps 6 and 7. `x` counts as zero where it is not `live`."""
     *lead, heads, size = out.shape
     eps = params.eps if params.out_eps is None else params.out_eps
-    out, weight = forms.gated_norm(options.mixing, eps, out, z, params.out_norm), params.out_proj
+    out, weight = forms.gated_norm(options.mixing, eps, params.output_gate, out, z, params.out_norm), params.out_proj
     sharded, base = shard_count(out, -2) > 1, weight.base if isinstance(weight, LoraWeight) else weight
     if sharded and (params.tiled_out or isinstance(base, QuantizedWeight)):
         raise ValueError("params.out_proj is quantised or tiled; with sharded heads it should be a plain dense array")

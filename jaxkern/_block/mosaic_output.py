@@ -1,6 +1,6 @@
 """The block's kernels after the delta rule: the gated norm, and the zeros for padding.
 
-    y = out·rsqrt(mean(out²) + eps)·weight·silu(z)
+    y = out·rsqrt(mean(out²) + eps)·weight·gate(z)        gate(z) = z·sigmoid(z), or sigmoid(z)
 
 A subwarp of up to 32 threads takes a head, 16 bytes in each thread, and sums the squares by shuffles. A step needs this
 to be one launch, where XLA may take two. A long sequence is bound by memory, so a subwarp loads several heads before it
@@ -29,7 +29,7 @@ def fits_gated_norm(weight: Array) -> bool:
     return weight.dtype.name in lane_floats.DTYPES and len(weight) % WIDTH == 0 and len(weight) <= WIDTH * lanes.WARP
 
 
-def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
+def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:
     """`xla.gated_norm`, for 16-bit `out` and `z`."""
     size = len(weight)
     rows, subwarp = out.size // size, pl.next_power_of_2(size // WIDTH)
@@ -49,13 +49,14 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
             lane_floats.load(refs.weight, (channel, lanes.full(0, jnp.int32), 0), WIDTH, channel < size)
         )
         for (at, on), words in zip(places, loaded, strict=True):
-            x, gate = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
+            x, logit = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
             squares = functools.reduce(jnp.add, lanes.columns(x * x))
             for level in range(subwarp.bit_length() - 1):
                 squares += warps.shuffle_xor(squares, 1 << level)
             norm = lanes.stack([lax.rsqrt(squares * (1 / size) + eps)] * WIDTH)
-            root = lax.rsqrt(1 + jnp.exp(-gate))  # Of the sigmoid: a division takes a subroutine.
-            lane_floats.store(refs.y, at, lanes.columns(x * norm * scale * (gate * root * root)), on)
+            root = lax.rsqrt(1 + jnp.exp(-logit))  # Of the sigmoid: a division takes a subroutine.
+            gated = (logit * root if gate == "silu" else root) * root
+            lane_floats.store(refs.y, at, lanes.columns(x * norm * scale * gated), on)
 
     results = launch.launch(
         "block_gated_norm",

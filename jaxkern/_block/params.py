@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jaxkern._block import checkpoints
+from jaxkern._block import checkpoints, xla
 from jaxkern._checkpoints.tensors import Tensors
 from jaxkern._common import checks
 from jaxkern._weights.lora import AnyWeight, LoraWeight
@@ -41,6 +41,7 @@ class GatedDeltaNetParams:
         out_eps: of the gated norm.
         max_beta: in `beta = max_beta·sigmoid(b)`: 1, or 2 as in OLMo-Hybrid.
         tiled_out: whether the columns of `out_proj` are in GGUF's order, `[Hv / Hk, Hk, V]`.
+        output_gate: the function of Z that multiplies the gated norm: "silu" or "sigmoid".
     """
 
     input_norm: Array | None
@@ -61,6 +62,7 @@ class GatedDeltaNetParams:
     out_eps: float | None = dataclasses.field(default=None, metadata=_STATIC)
     max_beta: float = dataclasses.field(default=1.0, metadata=_STATIC)
     tiled_out: bool = dataclasses.field(default=False, metadata=_STATIC)
+    output_gate: str = dataclasses.field(default="silu", metadata=_STATIC)
 
     @classmethod
     def init(
@@ -76,6 +78,7 @@ class GatedDeltaNetParams:
         dtype: DTypeLike = jnp.float32,
         eps: float = 1e-6,
         max_beta: float = 1.0,
+        output_gate: str = "silu",
     ) -> Self:
         """Random weights to train from. `a_log` and `dt_bias` are at least float32 whatever `dtype` is.
 
@@ -102,6 +105,7 @@ class GatedDeltaNetParams:
             out_proj=normal(math.prod(values), hidden, math.prod(values)),
             eps=checks.number("eps", eps, positive=True),
             max_beta=checks.number("max_beta", max_beta, positive=True),
+            output_gate=xla.check_output_gate("output_gate", output_gate),
         )
 
     @classmethod

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxkern._common.masking import only
 
 type Parts = tuple[Array, ...]  # One array for each of Q, K and V.
+_OUTPUT_GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
 def wide(x: Array) -> Array:
@@ -26,9 +27,15 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight.astype(x.dtype)
 
 
-@functools.partial(jax.checkpoint, static_argnums=3)  # Or the gradient keeps float32 copies of both.
-def gated_norm(out: Array, z: Array, weight: Array, eps: float) -> Array:
-    return (rms_norm(out, weight, eps) * jax.nn.silu(wide(z))).astype(out.dtype)
+@functools.partial(jax.checkpoint, static_argnums=(3, 4))  # Or the gradient keeps float32 copies of both.
+def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:
+    return (rms_norm(out, weight, eps) * _OUTPUT_GATES[gate](wide(z))).astype(out.dtype)
+
+
+def check_output_gate(name: str, gate: str) -> str:
+    if not isinstance(gate, str) or gate not in _OUTPUT_GATES:
+        raise ValueError(f"{name} is {gate!r}; it should be {' or '.join(map(repr, _OUTPUT_GATES))}")
+    return gate
 
 
 def gates(logits: Sequence[Array], decay: Sequence[Array], max_beta: float) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from tests.helpers import upcast
 SMALL = (24, 2, 4, 8, 12)
 FOR_KERNELS = (128, 2, 2, 64, 64)  # The least that the block's own kernels take.
 QWEN = (1024, 16, 32, 128, 128)
+OTHER_GATES = {"max_beta": 2.0, "output_gate": "sigmoid"}
 
 
 def setting(implementation):

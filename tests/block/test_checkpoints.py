@@ -37,7 +37,7 @@ def test_the_block_and_the_reference_match_transformers(name):
     assert_close(cases.expected(params, x)[0], y, 1e-4)
 
 
-@pytest.mark.parametrize(("key", "value"), [("linear_allow_neg_eigval", True)])
+@pytest.mark.parametrize(("key", "value"), [("linear_allow_neg_eigval", True), ("output_gate_type", "sigmoid")])
 def test_the_gates_match_the_transformers_models_that_have_them(key, value):
     config, tensors, x, _ = stored("qwen3_5")
     params = GatedDeltaNetParams.from_hf(config | {key: value}, tensors, PREFIX)

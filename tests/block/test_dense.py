@@ -26,10 +26,10 @@ DOCUMENTS = np.array(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 70])
-def test_results_and_gradients(implementation, tokens):
+@pytest.mark.parametrize(("tokens", "options"), [(2, {}), (70, {}), (70, cases.OTHER_GATES)])
+def test_results_and_gradients(implementation, tokens, options):
     sizes, dtype = cases.setting(implementation)
-    args = cases.inputs(sizes, dtype, (2,), tokens)
+    args = cases.inputs(sizes, dtype, (2,), tokens, **options)
     got = cases.with_gradients(functools.partial(gated_delta_net, residual=False, implementation=implementation))(*args)
     want = cases.with_gradients(functools.partial(cases.expected, residual=False))(*upcast(args))
     assert_close(got[0], want[0], limit(dtype))
@@ -76,7 +76,7 @@ def test_a_step(implementation):
 @pytest.mark.sweep
 def test_options(implementation):
     sizes, dtype = cases.setting(implementation)
-    p, x, _ = cases.inputs(sizes, dtype, (2, 1), 19, conv_width=2, max_beta=2.0)
+    p, x, _ = cases.inputs(sizes, dtype, (2, 1), 19, conv_width=2, **cases.OTHER_GATES)
     p = dataclasses.replace(p, input_norm=None, out_eps=1e-2)
     state = cases.state(p, (2, 1), jnp.float32)
     got = gated_delta_net(p, x, state, implementation=implementation)
@@ -88,7 +88,7 @@ def test_options(implementation):
 @pytest.mark.parametrize("adapted", [on_gpu(()), ("q_proj", "b_proj", "out_proj")], ids=["bare", "lora"])
 def test_quantized_parts(implementation, adapted):
     dtype = cases.setting(implementation)[1]
-    p, x, _ = cases.inputs((128, 2, 4, 64, 32), dtype, (2,), 3)
+    p, x, _ = cases.inputs((128, 2, 4, 64, 32), dtype, (2,), 3, **(cases.OTHER_GATES if adapted else {}))
     formats = {"q_proj": "INT4", "v_proj": "FP8", "a_proj": "Q8_0", "out_proj": "Q8_0"}
     p = dataclasses.replace(
         p, tiled_out=True, **{k: samples.weight(f, *getattr(p, k).shape) for k, f in formats.items()}
@@ -144,6 +144,8 @@ def test_errors():
         call(dataclasses.replace(p, z_proj=p.q_proj), x)
     with pytest.raises(ValueError, match=r"params.k_proj.b has shape \(3, 2\)"):
         call(dataclasses.replace(p, k_proj=LoraWeight(p.k_proj, p.k_proj[:2], p.k_proj[:3, :2])), x)
+    with pytest.raises(ValueError, match="output_gate is 'tanh'; it should be 'silu' or 'sigmoid'"):
+        call(dataclasses.replace(p, output_gate="tanh"), x)
     with pytest.raises(ValueError, match=r"state.q_conv has shape .*\*B = \(1,\)"):
         call(p, x[:1], state)
     with pytest.raises(TypeError, match=r"state.q_conv has dtype bfloat16; it should be float32"):

@@ -43,20 +43,20 @@ def test_convolve_gradients(kernels, tokens, width, packed):
 
 
 @pytest.mark.parametrize(
-    ("heads", "size", "dtype", "weight_dtype"),
+    ("heads", "size", "dtype", "weight_dtype", "gate"),
     [
-        (19, 128, "bfloat16", "float32"),
-        (3, 96, "float16", "float16"),
-        on_gpu(300, 8, "bfloat16", "bfloat16"),
-        on_gpu(9, 256, "bfloat16", "float32"),
+        (19, 128, "bfloat16", "float32", "silu"),
+        (3, 96, "float16", "float16", "sigmoid"),
+        on_gpu(300, 8, "bfloat16", "bfloat16", "sigmoid"),
+        on_gpu(9, 256, "bfloat16", "float32", "silu"),
     ],
 )
-def test_gated_norm(kernels, heads, size, dtype, weight_dtype):
+def test_gated_norm(kernels, heads, size, dtype, weight_dtype, gate):
     out, z = (cases.normal(seed, (1, 1, heads, size), jnp.dtype(dtype)) for seed in range(2))
     out[0, 0, 0], z[0, 0, 1, :2] = 0, (-1e4, 100)
     weight = cases.normal(2, size, jnp.dtype(weight_dtype))
-    got = jax.jit(functools.partial(mosaic_output.gated_norm, eps=1e-2))(out, z, weight)
-    want = xla.gated_norm(*upcast((out, z, weight)), 1e-2)
+    got = jax.jit(functools.partial(mosaic_output.gated_norm, eps=1e-2, gate=gate))(out, z, weight)
+    want = xla.gated_norm(*upcast((out, z, weight)), 1e-2, gate)
     assert_close(list(np.asarray(got)[0, 0]), list(np.asarray(want)[0, 0]), limit(out.dtype))  # Head by head.
 
 
@@ -126,10 +126,12 @@ def test_documents_cost_no_pass_over_x():
 
 
 @pytest.mark.offline
-def test_the_convolution_does_not_spill():
+def test_the_convolution_and_the_sigmoid_gate_do_not_spill():
     x, taps, starts = offline.array(1, 4099, 32, 128), offline.array(4, 32, 128), offline.array(1, 4099, dtype=bool)
     offline.compile(mosaic.convolve, x, taps, starts).assert_clean()
     offline.compile(mosaic.convolve_gradients, x, taps, starts, x).assert_clean()
+    gated_norm = functools.partial(mosaic_output.gated_norm, eps=1e-6, gate="sigmoid")
+    offline.compile(gated_norm, x, x, offline.array(128)).assert_clean()
 
 
 @pytest.mark.offline

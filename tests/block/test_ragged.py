@@ -33,11 +33,11 @@ def _batch(sizes, dtype, lengths, max_seqlen=None, **indices):
     return (p, x, pool), indices, max_seqlen, dead
 
 
-def _check(implementation, sizes, dtype, batch, format=None, **options):
+def _check(implementation, sizes, dtype, batch, format=None, gates=None, **options):
     (p, *args), indices, max_seqlen, dead = _batch(sizes, dtype, **batch)
     names = [f"{part}_proj" for part in ("q", "k", "v", "z", "out") if format is not None]
     packed = {name: samples.weight(format, *getattr(p, name).shape, seed=i) for i, name in enumerate(names)}
-    args = dataclasses.replace(p, **packed), *args
+    args = dataclasses.replace(p, **packed, **(gates or {})), *args
     y, pool = ragged_gated_delta_net(*args, **indices, **options, max_seqlen=max_seqlen, implementation=implementation)
     want_y, want = cases.expected_ragged(*args, **indices, **options)
     written = ~np.isclose(want.delta, args[2].delta, equal_nan=True).all((1, 2, 3))
@@ -54,7 +54,8 @@ def test_decode(implementation):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["prefill", "drafts", pytest.param("long drafts", marks=pytest.mark.gpu)])
 def test_longer_sequences(implementation, name):
-    _check(implementation, *cases.setting(implementation), BATCHES[name], residual=name != "prefill")
+    gates = cases.OTHER_GATES if name == "drafts" else None
+    _check(implementation, *cases.setting(implementation), BATCHES[name], gates=gates, residual=name != "prefill")
 
 
 @pytest.mark.sweep
