@@ -6,6 +6,7 @@ SUITES = [
     "benchmarks.block",
     "benchmarks.paged",
     "benchmarks.weights",
+    "benchmarks.weight_formats",
     "benchmarks.moba",
     "benchmarks.kv_formats",
     "benchmarks.other_shapes",

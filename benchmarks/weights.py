@@ -23,7 +23,9 @@ LIMIT = limit(jnp.bfloat16)
 FEW_ROWS = Table(
     "Quantised matmul, decoding",
     f"`quantized_matmul` of bfloat16 rows by a {N} × {K} weight. The bytes are the weight's, as its file stores them. "
-    "INT4 has groups of 128 and bfloat16 scales; INT4_ZP has zero points too. XLA multiplies by a bfloat16 weight.",
+    "INT4 and INT8 have groups of 128 and 16-bit scales. ZP adds zero points, and ORDER adds act-order to those, with "
+    "its gather of `x` in the time. NVFP4_GLOBAL has a scale for the tensor, and FP8_BLOCKS one for each 128 × 128. "
+    "XLA multiplies by a bfloat16 weight.",
 )
 MANY_ROWS = Table(
     "Quantised matmul, prefill", "The same weights, with more rows. The time includes unpacking the weight."
@@ -55,8 +57,18 @@ def _file_bytes(format: str, n: int, k: int) -> int:
     if format in GGUF_TYPES:
         _, weights, size = GGUF_TYPES[format]
         return n * k // weights * size
-    bits = {DENSE: 16, "FP8": 8 + 32 / k, "INT4": 4 + 16 / 128, "INT4_ZP": 4 + 20 / 128}[format]
-    return round(n * k * bits / 8)
+    bits = {
+        DENSE: 16,
+        "FP8": 8 + 32 / k,
+        "FP8_BLOCKS": 8 + 32 / 128**2,
+        "INT4": 4 + 16 / 128,
+        "INT4_ZP": 4 + 20 / 128,
+        "INT4_ORDER": 4 + 20 / 128 + 32 / n,
+        "INT8": 8 + 16 / 128,
+        "INT8_ZP": 8 + 24 / 128,
+        "NVFP4_GLOBAL": 4 + 8 / 16,
+    }
+    return round(n * k * bits[format] / 8)
 
 
 def _values(w: Any) -> jax.Array:
@@ -67,23 +79,21 @@ def _matmul_inputs(format: str, rows: int) -> tuple:
     return _normal(0, rows, K), _weight(format, N, K)
 
 
-def _matmuls() -> Iterator[Case]:
-    for format in (*samples.FORMATS, DENSE):
-        for rows in (1, *ROWS.get(format, ())):
-            few = rows <= 32
-            yield Case(
-                f"weights/matmul/{format}/{rows}_rows",
-                FEW_ROWS if few else MANY_ROWS,
-                f"{format}, {rows} row{'s' * (rows > 1)}",
-                functools.partial(_matmul_inputs, format, rows),
-                jaxkern.quantized_matmul,
-                lambda x, w: x.astype(jnp.float32) @ _values(w)[CHECKED].T,
-                LIMIT,
-                lambda y: y[:, CHECKED],
-                bytes=_file_bytes(format, N, K) if few else None,
-                flops=None if few else 2 * rows * N * K,
-                peers={"XLA": lambda x, w: x @ w.T} if format == DENSE else {},
-            )
+def matmul(format: str, rows: int) -> Case:
+    few = rows <= 32
+    return Case(
+        f"weights/matmul/{format}/{rows}_rows",
+        FEW_ROWS if few else MANY_ROWS,
+        f"{format}, {rows} row{'s' * (rows > 1)}",
+        functools.partial(_matmul_inputs, format, rows),
+        jaxkern.quantized_matmul,
+        lambda x, w: x.astype(jnp.float32) @ _values(w)[CHECKED].T,
+        LIMIT,
+        lambda y: y[:, CHECKED],
+        bytes=_file_bytes(format, N, K) if few else None,
+        flops=None if few else 2 * rows * N * K,
+        peers={"XLA": lambda x, w: x @ w.T} if format == DENSE else {},
+    )
 
 
 def _layer_inputs(rows: int) -> tuple:
@@ -140,6 +150,6 @@ def _ropes() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    yield from _matmuls()
+    yield from (matmul(format, rows) for format in (*samples.FORMATS, DENSE) for rows in (1, *ROWS.get(format, ())))
     yield from _fused()
     yield from _ropes()
