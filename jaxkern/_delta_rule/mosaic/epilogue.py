@@ -11,7 +11,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._delta_rule.mosaic import chunks, steps
 from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK
-from jaxkern._gpu import launch
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import tiles
 from jaxkern._gpu.sm90.wgmma import Shared
@@ -69,14 +68,15 @@ class Epilogue:
             "errors": by_item() if self.token_tiles == 2 else None,
         }
 
-    def at(self, block: Block, n: jax.Array) -> steps.Results:
-        return _Results(self, block, n)
+    def at(self, block: Block, consumer: jax.Array, n: jax.Array) -> steps.Results:
+        return _Results(self, block, consumer, n)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Results:
     epilogue: Epilogue
     block: Block
+    consumer: jax.Array
     n: jax.Array
 
     @property
@@ -85,14 +85,14 @@ class _Results:
 
     @property
     def _panel(self) -> jax.Array:
-        return self.block.first_panel + launch.warpgroup()
+        return self.block.first_panel + self.consumer
 
     def _stage(self, values: Sequence[Any], *, tokens: bool) -> Ref:
         """Writes a state, or tokens transposed, once the copies that read those tiles have left."""
         first, others = 0, 0
         if self.epilogue.separate_staging:  # The other kind's copies are the latest, and may go on.
             first, others = (self.block.job.dims.key_panels, 1) if tokens else (0, self.epilogue.token_tiles)
-        staged = self.block.refs.staging.at[launch.warpgroup(), pl.ds(first, len(values))]
+        staged = self.block.refs.staging.at[self.consumer, pl.ds(first, len(values))]
         plgpu.wait_smem_to_gmem(others, wait_read_only=True)
         for n, value in enumerate(values):
             tiles.store(staged.at[n], value, transposed=tokens)
@@ -106,7 +106,7 @@ class _Results:
     def save_state(self, operands: Sequence[jax.Array | Shared]) -> None:
         refs, in_shared = self.block.refs, self.epilogue.state_in_shared
         if self.epilogue.keep:
-            staged = refs.staging.at[launch.warpgroup()] if in_shared else self._stage(operands, tokens=False)
+            staged = refs.staging.at[self.consumer] if in_shared else self._stage(operands, tokens=False)
             plgpu.copy_smem_to_gmem(staged, refs.states.at[self.block.item(self.n), self._panel])
 
     def save_tokens(self, out: jax.Array, errors: jax.Array | None = None) -> None:

@@ -162,17 +162,19 @@ class Pipeline:
     def consume(self, block: Block, ring: Ring, advance: steps.Step, state: steps.State) -> steps.State:
         """Takes `state` across the block's chunks."""
         refs, arrived = block.refs, ring if block.refs.ready is None else ring._replace(full=block.refs.ready)
+        consumer = launch.warpgroup()
 
         def scores() -> Shared:
             plgpu.barrier_wait(refs.scored)
             return Shared(refs.scores)
 
         def step(n: jax.Array, state: steps.State) -> steps.State:
-            own = ring.at(arrived.wait(n))
+            own = ring.at(ring.stage(n))
             q, k = [] if own.q is None else chunks.operands(own.q), chunks.operands(own.k)
-            values = lambda: tiles.load(own.values.at[launch.warpgroup()], transposed=True)
+            values = lambda: tiles.load(own.values.at[consumer], transposed=True)
             chunk = steps.Chunk(q, k, Shared(own.solve), own.gates, values, scores)
-            state = advance(chunk, state, self.epilogue.at(block, n))
+            arrived.wait(n)
+            state = advance(chunk, state, self.epilogue.at(block, consumer, n))
             if not self.epilogue.token_tiles:  # Otherwise, saving the tokens has put these reads before the next copy.
                 plgpu.commit_smem()
             ring.release(n)
