@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, masks, ranks, roles, rows, smem
 from jaxkern._gpu.sm90 import progress, strips, tiles, wgmma, windows
-from jaxkern._gpu.sm90.wgmma import Shared, Words
+from jaxkern._gpu.sm90.wgmma import Shared, Tile, Words
 from tests.gpu.harness import Updated, case, distinct, exact, fill, floats, flush, held, zeros
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, np.float32
@@ -205,14 +205,14 @@ def _(r):
     """Every kind of operand, in both layouts, each way round."""
     fill(r.ready, (r.x, r.wide), (r.x.at[:, pl.ds(64, 64)], r.narrow), (r.y, r.pair))
     whole, top, left = Shared(r.wide), Shared(r.wide.at[pl.ds(64, 64)]), Shared(r.wide.at[:, pl.ds(0, 64)])
-    a, b = Shared(r.pair.at[0]), Shared(r.pair.at[1])
+    a, b = Tile(r.pair.at[0]), Tile(r.pair.at[1])
     words = Words([(held(r.words.at[n]), held(r.words.at[n + 1])) for n in (0, 2)])
     products = (
         [(top, whole.T)],
         [(left.T, whole)],
         [(held(r.x.at[pl.ds(0, 64)]), left)],
         [(a, b), (b.T, a), (a, a.T), (held(r.y.at[0]), b.T)],
-        [(words, Shared(r.narrow).T)],
+        [(words, Tile(r.narrow).T)],
     )
     r.out[...] = wgmma.product((a, b), onto=wgmma.product((b, a)))
     for n, terms in enumerate(products):
@@ -224,8 +224,8 @@ def _overwritten_after(wait):
 
     def body(r):
         fill(r.ready, (r.x, r.s))
-        terms = [(Shared(r.s.at[0]), Shared(r.s.at[1]))] * 16
-        first, second = wgmma.start(*terms), wgmma.start((Shared(r.s.at[0]), Shared(r.s.at[0])))
+        terms = [(Tile(r.s.at[0]), Tile(r.s.at[1]))] * 16
+        first, second = wgmma.start(*terms), wgmma.start((Tile(r.s.at[0]), Tile(r.s.at[0])))
         wait(first, later=1)
         roles.synchronize()
         tiles.store(r.s.at[1], tiles.zeros())

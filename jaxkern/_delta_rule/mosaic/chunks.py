@@ -30,7 +30,7 @@ from jaxkern._delta_rule.sequences import CHUNK, Span
 from jaxkern._gpu import launch, masks
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import tiles, wgmma
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 
 class Gate(enum.IntEnum):
@@ -164,9 +164,9 @@ def chunk_decay(gates: Ref) -> jax.Array:
     return jnp.exp2(gates[Gate.GAMMA, CHUNK - 1])
 
 
-def operands(ref: Ref) -> list[Shared]:
+def operands(ref: Ref) -> list[Tile]:
     """Each of a row of shared tiles."""
-    return [Shared(ref.at[n]) for n in range(ref.shape[0])]
+    return [Tile(ref.at[n]) for n in range(ref.shape[0])]
 
 
 def row_products(a: Ref, b: Ref) -> jax.Array:

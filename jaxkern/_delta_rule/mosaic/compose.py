@@ -22,7 +22,7 @@ from jaxkern._delta_rule.mosaic.pieces import Cuts
 from jaxkern._gpu import launch, roles
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.sm90 import tiles, wgmma, windows
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 _TERMS = 3
 _PAIRS = ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))  # The products above float32 rounding, smallest first.
@@ -107,7 +107,7 @@ def _kernel(
         constant = read(step, column)  # After the fence, which would wait for it.
         for n in range(dims.key_panels):
             terms = _split(ahead)
-            product = queue.start(*((terms[a], Shared(refs.terms.at[earlier & 1, n, b])) for a, b in _PAIRS))
+            product = queue.start(*((terms[a], Tile(refs.terms.at[earlier & 1, n, b])) for a, b in _PAIRS))
             later, following = divmod(n + 1, dims.key_panels)
             ahead = read(step + later, (dims.value_panels + following) * tiles.SIZE)
             products += queue.finish(product)

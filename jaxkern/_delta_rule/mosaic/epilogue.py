@@ -13,7 +13,7 @@ from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import tiles
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 type Writer = Callable[[Block, Ref, jax.Array, jax.Array], None]
 
@@ -99,11 +99,11 @@ class _Results:
         plgpu.commit_smem()
         return staged
 
-    def state_operands(self, state: steps.State) -> Sequence[jax.Array | Shared]:
+    def state_operands(self, state: steps.State) -> Sequence[jax.Array | Tile]:
         narrow = [tile.astype(self.block.refs.k.dtype) for tile in state]
         return chunks.operands(self._stage(narrow, tokens=False)) if self.epilogue.state_in_shared else narrow
 
-    def save_state(self, operands: Sequence[jax.Array | Shared]) -> None:
+    def save_state(self, operands: Sequence[jax.Array | Tile]) -> None:
         refs, in_shared = self.block.refs, self.epilogue.state_in_shared
         if self.epilogue.keep:
             staged = refs.staging.at[self.consumer] if in_shared else self._stage(operands, tokens=False)

@@ -32,7 +32,7 @@ from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 _CONSUMERS = 2
 _STAGES = 2  # Of every ring.
@@ -238,8 +238,8 @@ def _stream(
     for panel in range(work.dims.value_panels):
         panels_done = heads_done * work.dims.value_panels + panel
         values, states = refs.panels.at(refs.panels.wait(panels_done))
-        dout, dv, errors, mine = (Shared(values.at[index]) for index in (0, 1, 2, consumer))
-        state, dstate = (Shared(states.at[index, own]) for index in (0, 1))
+        dout, dv, errors, mine = (Tile(values.at[index]) for index in (0, 1, 2, consumer))
+        state, dstate = (Tile(states.at[index, own]) for index in (0, 1))
         queue, terms = wgmma.Queue(), [(dv, state), (errors, dstate), (mine, errors.T)]
         started = [queue.start(term, onto=onto) for term, onto in zip(terms, sums[1:], strict=True)]
         overlap = _now(overlap + (_wide(state.ref) * _wide(dstate.ref)).sum(1))
@@ -259,7 +259,7 @@ def _combine(
     gamma, beta, k_norm, q_norm, read = (tiles.row_vector(gates.at[gate]) for gate in list(Gate)[:5])
 
     # What passes through the states.
-    q, k = Shared(qk.at[0, own]), Shared(qk.at[1, own])
+    q, k = Tile(qk.at[0, own]), Tile(qk.at[1, own])
     counted = (consumer == own).astype(jnp.float32)
     wide_k, fade = _wide(k.ref), jnp.exp2(gates[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm
     dk = dk + written * tiles.by_row(fade * beta) - recalled * tiles.by_row(read)
@@ -273,14 +273,14 @@ def _combine(
     factor = tiles.by_row(jnp.where(consumer == 0, q_norm * work.scale, -k_norm))
     weights = _live_rows(paired, live) * factor * chunks.decay_matrix(gates) * chunks.across(gates, Gate.K_NORM)
     weights = masks.lower(weights, strict=consumer)
-    matches = wgmma.product(*((Shared(qk.at[consumer, n]), Shared(qk.at[1, n]).T) for n in range(work.panels)))
+    matches = wgmma.product(*((Tile(qk.at[consumer, n]), Tile(qk.at[1, n]).T) for n in range(work.panels)))
     flow, betas = weights * matches, chunks.across(gates, Gate.BETA)
     reading += (flow * betas).sum(1)
     roles.meet(refs.met.at[0])  # The other consumer has finished with the last head's weights.
     tiles.store_column_sums(sums.at[:4], flow)
     tiles.store(refs.weights.at[consumer], weights * betas)
     roles.meet(refs.met.at[1])
-    of_q, of_k = Shared(refs.weights.at[0]), Shared(refs.weights.at[1])
+    of_q, of_k = Tile(refs.weights.at[0]), Tile(refs.weights.at[1])
     adding = [queue.start((of_q, k), onto=dq), queue.start((of_k, k), (of_q.T, q), (of_k.T, k), onto=dk)]
 
     # Token t's decay scales every path that starts before t and ends at t or after.

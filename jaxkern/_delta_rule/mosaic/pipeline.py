@@ -26,7 +26,7 @@ from jaxkern._delta_rule.mosaic.factors import Factors
 from jaxkern._gpu import launch, roles
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 _MOST_STAGES = 4
 _PRODUCER_REGISTERS = 88
@@ -164,15 +164,15 @@ class Pipeline:
         refs, arrived = block.refs, ring if block.refs.ready is None else ring._replace(full=block.refs.ready)
         consumer = launch.warpgroup()
 
-        def scores() -> Shared:
+        def scores() -> Tile:
             plgpu.barrier_wait(refs.scored)
-            return Shared(refs.scores)
+            return Tile(refs.scores)
 
         def step(n: jax.Array, state: steps.State) -> steps.State:
             own = ring.at(ring.stage(n))
             q, k = [] if own.q is None else chunks.operands(own.q), chunks.operands(own.k)
             values = lambda: tiles.load(own.values.at[consumer], transposed=True)
-            chunk = steps.Chunk(q, k, Shared(own.solve), own.gates, values, scores)
+            chunk = steps.Chunk(q, k, Tile(own.solve), own.gates, values, scores)
             arrived.wait(n)
             state = advance(chunk, state, self.epilogue.at(block, consumer, n))
             if not self.epilogue.token_tiles:  # Otherwise, saving the tokens has put these reads before the next copy.

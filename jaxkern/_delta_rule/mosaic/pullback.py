@@ -35,7 +35,7 @@ from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import progress, tiles, wgmma
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 PANELS = 2  # Of key channels and of value channels, and so the number of consumers.
 _now = lax.optimization_barrier  # Stops the compiler putting off a sum, which would keep its terms in registers.
@@ -296,9 +296,9 @@ class _Results:
     def state_operands(self, state: steps.State) -> Sequence[jax.Array]:
         return [tile.astype(self.refs.k.dtype) for tile in state]
 
-    def save_state(self, operands: Sequence[jax.Array | Shared]) -> None:
+    def save_state(self, operands: Sequence[jax.Array | Tile]) -> None:
         for panel, tile in enumerate(operands):
-            assert not isinstance(tile, Shared)
+            assert not isinstance(tile, Tile)
             tiles.store(self.refs.dstate_tiles.at[launch.warpgroup(), panel], tile)
 
     def save_tokens(self, out: jax.Array, errors: jax.Array | None = None) -> None:
@@ -315,13 +315,13 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
     refs, stage, own = block.refs, block.refs.ring.stage(n), launch.warpgroup()
     q, k, dout, gates = refs.ring.at(stage)
 
-    def scores() -> Shared:
+    def scores() -> Tile:
         plgpu.barrier_wait(refs.scored)
         plgpu.barrier_wait(refs.solve_loaded)
-        return Shared(refs.weights.at[1])
+        return Tile(refs.weights.at[1])
 
     values = lambda: tiles.load(dout.at[own], transposed=True)
-    chunk = steps.Chunk(chunks.operands(q), chunks.operands(k), Shared(refs.solve_tile), gates, values, scores)
+    chunk = steps.Chunk(chunks.operands(q), chunks.operands(k), Tile(refs.solve_tile), gates, values, scores)
     plgpu.barrier_wait((refs.ring.full if refs.live is None else refs.cleaned).at[stage])
     dstate = steps.reverse(chunk, dstate, _Results(refs))
 
@@ -331,8 +331,8 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
     queue, (of_q, of_k) = wgmma.Queue(), chunks.operands(refs.weights)
     plgpu.barrier_wait(refs.weighed)
     grads = queue.finish(
-        queue.start((of_q, Shared(k)), onto=dq),
-        queue.start((of_k, Shared(k)), (of_q.T, Shared(q)), (of_k.T, Shared(k)), onto=dk),
+        queue.start((of_q, Tile(k)), onto=dq),
+        queue.start((of_k, Tile(k)), (of_q.T, Tile(q)), (of_k.T, Tile(k)), onto=dk),
     )
     if normalize:
         grads = _project(refs, grads, [q, k], gates)
@@ -352,7 +352,7 @@ def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[
     sums, factor = refs.state_sums.at[own], lambda gate: tiles.row_vector(gates.at[gate])
 
     def start(values: Ref, matrix: Sequence[Ref]) -> wgmma.Pending:
-        return queue.start(*zip(chunks.operands(values), map(Shared, matrix), strict=True))
+        return queue.start(*zip(chunks.operands(values), map(Tile, matrix), strict=True))
 
     plgpu.barrier_wait(refs.states_loaded)
     querying = start(dout, state)

@@ -16,7 +16,7 @@ from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Gate
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import wgmma
-from jaxkern._gpu.sm90.wgmma import Shared
+from jaxkern._gpu.sm90.wgmma import Tile
 
 type State = list[jax.Array]  # A float32 tile for each panel of key channels.
 
@@ -25,12 +25,12 @@ type State = list[jax.Array]  # A float32 tile for each panel of key channels.
 class Chunk:
     """A chunk's operands in shared memory."""
 
-    q: Sequence[Shared]
-    k: Sequence[Shared]
-    solve: Shared
+    q: Sequence[Tile]
+    k: Sequence[Tile]
+    solve: Tile
     gates: Ref
     values: Callable[[], jax.Array]  # Loads Vᵀ, or in reverse dOᵀ.
-    scores: Callable[[], Shared]  # Waits for P.
+    scores: Callable[[], Tile]  # Waits for P.
 
 
 class Results(Protocol):
@@ -40,10 +40,10 @@ class Results(Protocol):
     def wanted(self) -> bool:
         """False when only the last state matters."""
 
-    def state_operands(self, state: State) -> Sequence[jax.Array | Shared]:
+    def state_operands(self, state: State) -> Sequence[jax.Array | Tile]:
         """The state in 16 bits, as left operands."""
 
-    def save_state(self, operands: Sequence[jax.Array | Shared]) -> None: ...
+    def save_state(self, operands: Sequence[jax.Array | Tile]) -> None: ...
     def save_tokens(self, out: jax.Array, errors: jax.Array | None = None) -> None: ...
 
 

@@ -12,8 +12,9 @@ bits, so that the compiler keeps those of a constant operand in registers for a 
 built in 32 bits beside each instruction.
 """
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,19 +27,27 @@ from jaxkern._gpu.ptx import Fragments, Ref
 _STEP = 16  # One instruction's depth.
 
 
-class Shared(NamedTuple):
-    """An operand in shared memory: an `smem.tiled` matrix, or one of `tiles`."""
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """An operand in shared memory that is part of an `smem.tiled` matrix."""
 
     ref: Ref
     transposed: bool = False
+    transforms: ClassVar[tuple] = smem.TILED  # From JAX 0.12 on, a reference does not tell its own.
 
     @property
-    def T(self) -> "Shared":
-        return Shared(self.ref, not self.transposed)
+    def T(self) -> Self:
+        return type(self)(self.ref, not self.transposed)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.ref.shape[:: -1 if self.transposed else 1]
+
+
+class Tile(Shared):
+    """One that is from `tiles.shared`."""
+
+    transforms = (smem.SWIZZLE,)
 
 
 class Words(NamedTuple):
@@ -63,10 +72,7 @@ type Term = tuple[jax.Array | Shared | Words, Shared]
 def _typed(x: jax.Array | Shared | Words) -> list[tuple[Any, Any]]:
     if isinstance(x, Words):
         return [(half, lanes.layout(half.shape)) for step in x.steps for half in step]
-    if not isinstance(x, Shared):
-        return [(x, MATRIX)]
-    is_tiled = any(hasattr(transform, "tiling") for transform in x.ref.transforms)
-    return [(x.ref, ptx.read_only(*(smem.TILED if is_tiled else [smem.SWIZZLE])))]
+    return [(x.ref, ptx.read_only(*x.transforms)) if isinstance(x, Shared) else (x, MATRIX)]
 
 
 def _registers(x: jax.Array | Shared | Words, lowered: list[Any]) -> list[ptx.Register]:

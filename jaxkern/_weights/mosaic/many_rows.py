@@ -28,7 +28,7 @@ from jaxkern._common import device
 from jaxkern._gpu import fragments, lanes, launch, roles, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma, windows
-from jaxkern._gpu.sm90.wgmma import Pending, Shared, Words
+from jaxkern._gpu.sm90.wgmma import Pending, Tile, Words
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, TILE
 from jaxkern._weights.mosaic.route import Tiling
@@ -141,7 +141,7 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
             unpacked = codec.unpack((smem.load_word_matrices(codes), scales), refs.x.dtype)
             for part in range(_PARTS):
                 weights = Words(list(itertools.islice(unpacked, 2)))
-                sums = wgmma.start((weights, Shared(x_ring.at(x_ring.wait(item * _PARTS + part))).T), onto=sums)
+                sums = wgmma.start((weights, Tile(x_ring.at(x_ring.wait(item * _PARTS + part))).T), onto=sums)
                 if part == 0:
                     plgpu.commit_smem()
                     code_ring.release(item)
