@@ -17,7 +17,7 @@ def specialize(
     """Runs `consume(warpgroup)` and `produce()`, in a kernel of one or two consumers and a producer."""
     warpgroup = launch.warpgroup()
 
-    @pl.when(warpgroup != consumers)
+    @pl.when(warpgroup != consumers)  # With `<`, ptxas gives the delta rule's summary more than 128 registers.
     def consumer() -> None:
         if consumers > 1:  # Two warpgroups have all the registers that they can address; three have 168 each.
             plgpu.set_max_registers((3 * 168 - producer_registers) // 2, action="increase")
