@@ -173,8 +173,10 @@ def _scale(side: str, format: str, shape: tuple[int, ...], scale: Any) -> jax.Ar
             takers = " and ".join(key for key, known in QUANTIZED.items() if known.scaled)
             raise ValueError(f"{name} is {scale}; it should be 1 for {format}, since only {takers} take a scale")
         return None
-    if given.shape not in ((), shape[2:3]):
-        raise ValueError(f"{name} has shape {given.shape}; it should be a scalar or [Hkv], with Hkv = {shape[2]}")
+    # compressed-tensors stores `[1]` or `[Hkv, 1, 1]`, and ModelOpt a scalar.
+    if given.shape not in ((1,) * given.ndim, shape[2:3], (shape[2], 1, 1)):
+        wanted = f"one number, [Hkv] or [Hkv, 1, 1], with Hkv = {shape[2]}"
+        raise ValueError(f"{name} has shape {given.shape}; it should be {wanted}")
     limits = np.finfo(np.float32)
     if not (traced or np.all((given >= limits.tiny) & (given <= limits.max))):
         raise ValueError(f"{name} is {scale}; it should be positive and finite in float32")

@@ -174,3 +174,10 @@ def test_appending_skipping_copying_and_saving():
     written = np.isin(np.arange(48), [12, 17, 23, 24, 29, 35])[:, None, None]
     want = [np.where(written, side, 0) for side in jaxkern.gather_kv(whole, np.ones(4, int))]
     assert_close(list(jaxkern.gather_kv(restored, np.array([0, 1, 2, -1]))), want, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1), (2,), (2, 1, 1)], ids=str)
+def test_scales_are_taken_as_checkpoints_store_them(shape):
+    scale = np.resize([0.5, 3], shape).astype(jnp.bfloat16)
+    saved = PagedKVCache.create(1, 4, 2, 32, k_format="fp8", v_format="nvfp4", k_scale=scale, v_scale=scale).to_dict()
+    assert saved["k_scale"].tolist() == saved["v_scale"].tolist() == [0.5, 3 if 2 in shape else 0.5]
