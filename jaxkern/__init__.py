@@ -4,6 +4,7 @@ from jaxkern._attention.api import ATTENTION_RESIDUALS, attention
 from jaxkern._block.api import gated_delta_net, ragged_gated_delta_net
 from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
+from jaxkern._checkpoints.gguf_file import load_gguf
 from jaxkern._checkpoints.hf import load_hf
 from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
@@ -21,7 +22,6 @@ from jaxkern._paged.pages import copy_pages, gather_kv
 from jaxkern._rope.api import ROPE_RESIDUALS, qk_norm_rope
 from jaxkern._weights.api import PROJECTION_RESIDUALS, fused_projections, quantized_matmul
 from jaxkern._weights.config import ProjectionConfig
-from jaxkern._weights.gguf_file import load_gguf
 from jaxkern._weights.lora import LoraWeight, trainable
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight
