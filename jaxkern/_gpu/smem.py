@@ -78,7 +78,7 @@ def load_word_matrices(ref: Ref) -> list[jax.Array]:
     def emit(matrices: Any) -> list:
         warp, lane = ptx.warp_and_lane()
         row, piece = lane & 7, lane >> 3
-        first = ptx.shared_address(matrices) + warp * (512 * count) + row * 64 + (piece ^ (row >> 1)) * 16
+        first = ptx.shared_address(matrices) + warp * ptx.strides(matrices)[0] + row * 64 + (piece ^ (row >> 1)) * 16
         return [instructions.load_matrices(ptx.raw(first), 512 * n) for n in range(count)]
 
     return lanes.inline(emit, [], [(jnp.uint32, 4)] * count, [(ref, ptx.read_only(_WORD_SWIZZLE))])

@@ -59,6 +59,11 @@ def total(x: jax.Array) -> jax.Array:
     return _scalar(lambda words: ptx.asm("redux.sync.add.s32 $0, $1, -1;", words, [ptx.i32()])[0], x, None)
 
 
+def least(x: jax.Array) -> jax.Array:
+    """The smallest of int32 values, as a scalar."""
+    return _scalar(lambda words: ptx.asm("redux.sync.min.s32 $0, $1, -1;", words, [ptx.i32()])[0], x, None)
+
+
 def running_total(x: jax.Array) -> jax.Array:
     """The sum of int32 values over each thread and those before it."""
 

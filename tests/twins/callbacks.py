@@ -40,7 +40,8 @@ def _masked(swap):
             token, old = swap(token, location, thread, key, transforms, value, None, **rest)
             token, _ = swap(token, location, thread, key, transforms, np.where(written, value, old), None, **rest)
         before = old[written].astype(np.float32)  # Outputs start as NaN, or as the 0 and −inf of rows left alone.
-        assert (np.isnan(before) | (before == 0) | (before == -np.inf)).all(), "an element was written twice"
+        fresh = before == 2**31 if old.dtype == np.int32 else np.isnan(before) | (before == 0) | (before == -np.inf)
+        assert fresh.all(), "an element was written twice"
         return token, old
 
     return masked_swap

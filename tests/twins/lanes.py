@@ -164,6 +164,10 @@ def total(x):
     return jnp.sum(x[:32], dtype=jnp.int32)
 
 
+def least(x):
+    return jnp.min(x[:32])
+
+
 def running_total(x):
     return jnp.cumsum(x.reshape(4, 32), axis=1, dtype=jnp.int32).ravel()
 

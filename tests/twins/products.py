@@ -39,4 +39,8 @@ def finish(*products, later=0):
     return [x.registers() if callable(x.registers) else x.registers for x in products]
 
 
-TWINS = {wgmma: {"start": start, "wait": finish, "finish": finish}}
+def carry(*products):
+    return list(map(wgmma.Pending, finish(*products)))
+
+
+TWINS = {wgmma: {"start": start, "carry": carry, "wait": finish, "finish": finish}}

@@ -18,6 +18,11 @@ def _store(ref, x, *, transposed=False):
     ref[...] = (x.T if transposed else x).astype(ref.dtype)
 
 
+def _store_steps(ref, steps):
+    rows = lambda words: lax.bitcast_convert_type(words, ref.dtype).reshape(4, 8, 32)
+    ref[...] = jnp.concatenate([jnp.concatenate(list(map(rows, step)), 1) for step in steps], 2).reshape(tiles.SHAPE)
+
+
 def _copy_rows(ref, target, row, count):
     @pl.loop(0, count)
     def _(n):
@@ -81,6 +86,7 @@ TWINS = {
     tiles: {
         "load": _load,
         "store": _store,
+        "store_steps": _store_steps,
         "widen": lambda x: x.astype(jnp.float32),
         "row_dots": lambda a, b: (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(1),
         "add_rows": _add_rows,

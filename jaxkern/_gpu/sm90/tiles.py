@@ -4,6 +4,7 @@ In shared memory a tile is 64 swizzled rows of 128 bytes. The tensor cores read 
 `smem.tiled` matrix, TMA fills it from any row of an array.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
-from jaxkern._gpu import fragments, instructions, ptx
+from jaxkern._gpu import fragments, instructions, lanes, ptx
 from jaxkern._gpu.fragments import COLUMN, MATRIX, ROW
 from jaxkern._gpu.ptx import Fragments, Ref, Register
 from jaxkern._gpu.smem import SWIZZLE
@@ -87,6 +88,19 @@ def store(ref: Ref, x: jax.Array, *, transposed: bool = False) -> None:
             instructions.store_matrices(at, words[4 * step : 4 * step + 4], transposed=transposed)
 
     ptx.inline(body, (ref, ptx.writable(SWIZZLE)), (x.astype(ref.dtype), MATRIX))
+
+
+def store_steps(ref: Ref, steps: Sequence[tuple[jax.Array, jax.Array]]) -> None:
+    """Like `store`, from the `top` and `bottom` of `warps.mma` for each 32 columns. Warp `w` has rows `16w` onwards."""
+
+    def emit(tile: Any, *halves: list[Register]) -> None:
+        warp, lane = ptx.warp_and_lane()
+        line = lane >> 2
+        for n, words in enumerate(halves):
+            address = ptx.shared_address(tile) + (warp * 16 + line) * 128 + ((lane & 3 | n // 2 * 4) ^ line) * 16
+            instructions.store("shared", ptx.raw(address), n % 2 * 8 * 128, words)
+
+    lanes.inline(emit, [half for step in steps for half in step], refs=[(ref, ptx.writable(SWIZZLE))])
 
 
 def widen(x: jax.Array) -> jax.Array:

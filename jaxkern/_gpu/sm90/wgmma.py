@@ -54,7 +54,7 @@ class Words(NamedTuple):
     """A left operand made thread by thread: for each 32 columns, a `top` and a `bottom` of `[128, 4]` words.
 
     Word `p` of thread `4g + t` in warp `w` holds columns `8p + 2t` and `8p + 2t + 1` of row `16w + g`, or for `bottom`
-    of row `16w + g + 8`. Only a product of `Words` may go on running from one step of a loop to the next.
+    of row `16w + g + 8`.
     """
 
     steps: Sequence[tuple[jax.Array, jax.Array]]
@@ -133,6 +133,11 @@ def finish(*products: Pending, later: int = 0) -> list[jax.Array]:
     """`wait`, and the products' values."""
     wait(*products, later=later)
     return [jax.lax.optimization_barrier(x.registers) for x in products]  # Keeps every use behind the wait.
+
+
+def carry(*products: Pending) -> list[Pending]:
+    """The products, fit to go on running from one step of a loop to the next. Only the twin has anything to do."""
+    return list(products)
 
 
 def product(*terms: Term, onto: jax.Array | None = None) -> jax.Array:
