@@ -86,6 +86,10 @@ def product_dtype(projection: Projection, x_dtype: DTypeLike) -> DTypeLike:
     return x_dtype if bare else jnp.promote_types(x_dtype, jnp.float32)
 
 
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return gate * jax.nn.sigmoid(gate) * up
+
+
 def finish(
     epilogue: str | None,
     products: Sequence[jax.Array],
@@ -93,7 +97,7 @@ def finish(
     softplus: Callable[[jax.Array], jax.Array] = jax.nn.softplus,
 ) -> list[jax.Array]:
     """A projection's results from its one or two products. Elementwise, so that XLA and the kernel share it."""
-    y = products[0] if len(products) == 1 else products[0] * jax.nn.sigmoid(products[0]) * products[1]
+    y = products[0] if len(products) == 1 else swiglu(*products)
     match epilogue:
         case "sigmoid":
             return [jax.nn.sigmoid(y)]

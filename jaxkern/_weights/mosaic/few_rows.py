@@ -26,15 +26,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import lane_floats, lanes, launch, roles, warps
+from jaxkern._gpu import lane_floats, lanes, launch, roles
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.base import Cursor
-from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
+from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.mosaic import plan as plans
-from jaxkern._weights.mosaic import queued
+from jaxkern._weights.mosaic import queued, warp_product
 from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
 from jaxkern._weights.projection import OPERANDS, Projection, finish, result_count, softplus_without_log1p, weights_of
-from jaxkern._weights.weight import QuantizedWeight, Weight, stored
+from jaxkern._weights.weight import QuantizedWeight, Weight
 
 
 def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionConfig) -> list[jax.Array]:
@@ -64,7 +64,7 @@ def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionC
             for name in own
         },
         scratch={
-            "shares": plgpu.SMEM((plan.block_units, products, plan.warpgroups, 4 * lanes.THREADS), jnp.float32),
+            "shares": plgpu.SMEM((plan.block_units, products, plan.warpgroups, warp_product.SHARE), jnp.float32),
             "queue": queue,
             "summed": plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.block_units)
             if plan.warpgroups > 1
@@ -109,7 +109,7 @@ def _block(
         outputs = list(itertools.product(enumerate(tiles), range(plan.panels)))
         for (n, tile), panel in outputs[part :: plan.warpgroups]:
             own = range(n * len(weights), (n + 1) * len(weights))
-            totals = [_total(refs.shares.at[own_unit, i * plan.panels + panel]) for i in own]
+            totals = [warp_product.total(refs.shares.at[own_unit, i * plan.panels + panel]) for i in own]
             _finish(projection, totals, out_refs, tile, first_row + panel * PANEL)
 
     for part in range(plan.warpgroups):
@@ -141,20 +141,13 @@ def _multiply(
     # Rows and tiles past the end repeat the last one, and their results are dropped.
     x_rows = [jnp.minimum(first_row + panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
     tiles = [lanes.full(jnp.minimum(tile, pl.cdiv(w.shape[0], TILE) - 1), jnp.int32) for w, tile in operands]
-    formats = [stored(weight) for weight, _ in operands]
 
     def turn(n: jax.Array, splits: list[list[jax.Array]]) -> list[list[jax.Array]]:
         accs, *waiting = splits  # A warpgroup that has both swaps them after every turn.
         block = (n * stride + first) * lanes.WARPS + warp
         cursors = [Cursor(tile, block, lane, columns, columns % SPAN > 0) for tile in tiles]
-        fetched = [codec.fetch(refs, at) for (codec, refs), at in zip(formats, cursors, strict=True)]
-        column, has_step = cursors[0].column, cursors[0].has_step
-        xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, has_step(s)) for row in x_rows] for s in range(STEPS)]
-        fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
-        for x, *weights in zip(xs, *fragments, strict=True):
-            terms = zip(accs, itertools.product(weights, x), strict=True)
-            accs = [warps.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in terms]
-        return [*waiting, accs]
+        blocks = [(weight, at) for (weight, _), at in zip(operands, cursors, strict=True)]
+        return [*waiting, warp_product.accumulate(accs, blocks, x_ref, x_rows)]
 
     turns, _ = launch.divide(jnp.int32(pl.cdiv(columns, SPAN) + stride - 1) - first, stride)
     zeros = [lanes.full(0, jnp.float32, 4)] * (len(operands) * plan.panels)
@@ -162,23 +155,11 @@ def _multiply(
     return [functools.reduce(jnp.add, accs) for accs in zip(*splits, strict=True)]
 
 
-def _total(shares: Any) -> jax.Array:
-    """Adds up the shares of one accumulator. Thread `i` gets register `i % 4` of lane `i // 4`."""
-
-    def of_warp(warp: int) -> jax.Array:
-        parts = (shares.at[group, pl.ds(warp * lanes.THREADS, lanes.THREADS)] for group in range(shares.shape[0]))
-        return functools.reduce(jnp.add, (plgpu.load(part, layout=lanes.layout(part.shape)) for part in parts))
-
-    return functools.reduce(jnp.add, map(of_warp, range(lanes.WARPS)))
-
-
 def _finish(
     projection: Projection, totals: list[jax.Array], out_refs: list[Any], tile: jax.Array, first_row: jax.Array
 ) -> None:
-    """The epilogue, on the output that `_total` gave each thread."""
-    thread, zero = lanes.thread_ids(), lanes.full(0, jnp.int32)
-    row = first_row + (thread >> 1 & 6) + (thread & 1)
-    column = tile * TILE + (thread >> 4) + (thread >> 1 & 1) * PAIRS
+    """The epilogue, on the output that `warp_product.total` gave each thread."""
+    (row, column), zero = warp_product.place_of_total(first_row, tile), lanes.full(0, jnp.int32)
     exists = (row < out_refs[0].shape[0]) & (column < out_refs[0].shape[1])
     indices = {"N": (column, zero, 0), "B N": (row, column, 0), "B 1": (row, zero, 0)}
     operands = [

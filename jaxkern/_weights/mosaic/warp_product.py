@@ -1,0 +1,52 @@
+"""The steps of a product with few rows: each warp multiplies blocks of 16 × 256 weights, and the warps are added up."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._gpu import lanes, warps
+from jaxkern._weights.formats.base import Cursor
+from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
+from jaxkern._weights.weight import Weight, stored
+
+SHARE = 4 * lanes.THREADS  # The floats in a warpgroup's accumulator.
+
+
+def accumulate(
+    accs: Sequence[jax.Array], blocks: Sequence[tuple[Weight, Cursor]], x_ref: Any, x_rows: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Adds each weight's block times each panel of x to an accumulator, weight by weight.
+
+    The cursors differ only in their tiles. A panel is given as the row that each thread reads.
+    """
+    formats, at = [stored(weight) for weight, _ in blocks], blocks[0][1]
+    fetched = [codec.fetch(refs, own) for (codec, refs), (_, own) in zip(formats, blocks, strict=True)]
+    column = at.column
+    xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, at.has_step(s)) for row in x_rows] for s in range(STEPS)]
+    fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
+    for x, *weights in zip(xs, *fragments, strict=True):
+        operands = zip(accs, itertools.product(weights, x), strict=True)
+        accs = [warps.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in operands]
+    return list(accs)
+
+
+def total(shares: Any) -> jax.Array:
+    """Adds up every warp's share of one accumulator, from a shared `[warpgroups, SHARE]`, in a fixed order."""
+
+    def of_warp(warp: int) -> jax.Array:
+        parts = (shares.at[group, pl.ds(warp * lanes.THREADS, lanes.THREADS)] for group in range(shares.shape[0]))
+        return functools.reduce(jnp.add, (plgpu.load(part, layout=lanes.layout(part.shape)) for part in parts))
+
+    return functools.reduce(jnp.add, map(of_warp, range(lanes.WARPS)))
+
+
+def place_of_total(first_row: Any, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The row of x and the row of the weight for which `total` gives each thread the sum."""
+    thread = lanes.thread_ids()
+    return first_row + (thread >> 1 & 6) + (thread & 1), tile * TILE + (thread >> 4) + (thread >> 1 & 1) * PAIRS
