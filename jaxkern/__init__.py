@@ -10,7 +10,8 @@ from jaxkern._common.dispatch import FallbackWarning
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.forms import DELTA_RULE_RESIDUALS
-from jaxkern._experts.api import grouped_matmul, routed_experts
+from jaxkern._experts.api import EXPERT_RESIDUALS, grouped_matmul, routed_experts
+from jaxkern._experts.config import ExpertsConfig
 from jaxkern._moba.api import MOBA_BLOCKS, moba_attention, moba_select, moba_weights
 from jaxkern._moba.config import MobaConfig
 from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
@@ -31,12 +32,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ATTENTION_RESIDUALS",
     "DELTA_RULE_RESIDUALS",
+    "EXPERT_RESIDUALS",
     "GATED_DELTA_NET_RESIDUALS",
     "MOBA_BLOCKS",
     "PAGED_ATTENTION_RESIDUALS",
     "PROJECTION_RESIDUALS",
     "ROPE_RESIDUALS",
     "DeltaRuleConfig",
+    "ExpertsConfig",
     "FallbackWarning",
     "GatedDeltaNetParams",
     "GatedDeltaNetState",

@@ -4,6 +4,7 @@ A pick is one of a token's k choices, numbered `token·k + j`. Sorted, pick `ord
 a group of consecutive rows. All shapes follow from the number of picks, so routing is data and never recompiles.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -26,12 +27,14 @@ class Routing(NamedTuple):
     groups: Groups
 
 
-class Tiles(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiles:
     """Up to `height` consecutive rows of one group each. The tiles that a routing does not need come last, empty."""
 
-    group: jax.Array
-    start: jax.Array
-    count: jax.Array
+    fields: jax.Array  # [3, slots]: each tile's group, first row and number of rows.
+    totals: jax.Array  # [E]: the number of tiles up to and including each group.
+    height: int = dataclasses.field(metadata={"static": True})
 
 
 def groups_of(sizes: jax.Array, rows: int) -> Groups:
@@ -51,7 +54,9 @@ def route(experts: jax.Array, count: int) -> Routing:
     keys, order = lax.sort_key_val(jnp.where(named, experts, count).astype(narrow).reshape(-1), picks)
     bounds = count_below(keys, jnp.arange(count + 1, dtype=narrow))
     rows = jnp.zeros_like(order).at[order].set(picks, unique_indices=True, mode="promise_in_bounds")
-    return Routing(order, jnp.where(named, rows.reshape(experts.shape), -1), Groups(bounds[:-1], bounds[1:]))
+    # Or XLA hands a kernel both as views of one array, and the second is not aligned.
+    groups = lax.optimization_barrier(Groups(bounds[:-1], bounds[1:]))
+    return Routing(order, jnp.where(named, rows.reshape(experts.shape), -1), groups)
 
 
 def most_tiles(rows: int, groups: int, height: int) -> int:
@@ -63,10 +68,11 @@ def most_tiles(rows: int, groups: int, height: int) -> int:
 def tiles_of(groups: Groups, slots: int, height: int) -> Tiles:
     """`slots` tiles, which is at least `most_tiles`."""
     counts = lax.div(groups.ends - groups.starts + (height - 1), jnp.int32(height))
-    place = jnp.arange(slots, dtype=jnp.int32)[:, None] - (_running_total(counts) - counts)[None]
+    totals = _running_total(counts)
+    place = jnp.arange(slots, dtype=jnp.int32)[:, None] - (totals - counts)[None]
     own, start = (place >= 0) & (place < counts[None]), groups.starts[None] + place * height
     fields = lax.broadcasted_iota(jnp.int32, own.shape, 1), start, jnp.minimum(groups.ends[None] - start, height)
-    return Tiles(*jnp.sum(jnp.where(own[None], jnp.stack(fields), 0), 2, jnp.int32))
+    return Tiles(jnp.sum(jnp.where(own[None], jnp.stack(fields), 0), 2, jnp.int32), totals, height)
 
 
 def _running_total(x: jax.Array) -> jax.Array:

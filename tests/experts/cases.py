@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import QuantizedWeight
+from jaxkern import LoraWeight, QuantizedWeight
 from jaxkern._weights import samples
 from reference import experts as reference
 from tests.helpers import upcast
@@ -16,7 +16,7 @@ from tests.weights.cases import normal
 @functools.cache
 def stack(format, count, rows, columns, seed=0):
     """A dtype's name for `format` gives a dense one."""
-    if format in samples.FORMATS:
+    if format in samples.ALL_FORMATS:
         return samples.weight(format, count, rows, columns, seed=seed, group=64)
     return jnp.asarray(normal(1000 + seed, count, rows, columns, dtype=format, scale=columns**-0.5))
 
@@ -29,12 +29,28 @@ def layer(tokens, *, count=4, top=2, hidden=64, inner=64, dtype="bfloat16", form
     return normal(seed, tokens, hidden, dtype=dtype), experts, normal(seed + 1, tokens, top, dtype="float32"), *stacks
 
 
+def hard_routings(args):
+    """The same layer under routings that have broken other libraries, by name. NaN lies wherever nothing looks."""
+    x, experts, weights, *stacks = args
+    count, spoil = stacks[0].shape[0], lambda x, index: jnp.asarray(x).at[index].set(jnp.nan)
+    is_float = lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating)
+    lone = jax.tree.map(lambda leaf: spoil(leaf, np.arange(count) != 1) if is_float(leaf) else leaf, stacks)
+    wild = experts.copy()
+    wild.flat[::3] = np.resize([-1, count, 2**31 - 1, -(2**31), 2**16], wild.flat[::3].size)
+    wild[1::4] = -1
+    return {
+        "random": args,
+        "one expert": (x, np.ones_like(experts), weights, *lone),
+        "out of range": (spoil(x, slice(1, None, 4)), wild, spoil(weights, wild != experts), *stacks),
+    }
+
+
 def is_packed(x):
     return isinstance(x, QuantizedWeight)
 
 
 def exact(args):
-    return [x.dequantize() if is_packed(x) else upcast(x) for x in args]
+    return [x.dequantize() if is_packed(x) or isinstance(x, LoraWeight) else upcast(x) for x in args]
 
 
 def pullback(f, args, cotangent, like=None):

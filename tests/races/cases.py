@@ -12,6 +12,7 @@ import jaxkern
 from jaxkern._weights import samples
 from tests.block import cases as block
 from tests.delta_rule import cases as delta
+from tests.experts import cases as experts
 from tests.moba import cases as moba
 from tests.paged import cases as paged
 from tests.weights.cases import normal
@@ -98,6 +99,29 @@ def matmul(n, rows, columns=1024, config=None, formats=("Q3_K", "Q4_K", "INT4", 
     return call, (normal(0, rows, columns), weights)
 
 
+def _experts(tokens, formats):
+    x, picks, *rest = experts.layer(tokens, count=5, top=3, hidden=320, inner=192, formats=formats)
+    picks[1] = WILD
+    return x, picks, *rest
+
+
+def experts_serving(n, tokens, path):
+    call = functools.partial(jaxkern.routed_experts, config=jaxkern.ExpertsConfig(path=path))
+    return lambda args, **how: call(*args, **how), _experts(tokens * min(n, 8), ("Q8_0", "bfloat16", "INT4"))
+
+
+def experts_training(n):
+    x, picks, weights, gate, up, down = _experts(111 * n, ("bfloat16", "Q8_0", "bfloat16"))
+    call = lambda own, picks, up, **how: jaxkern.routed_experts(own[0], picks, *own[1:3], up, own[3], **how)
+    return _with_gradients(call), ((x, weights, gate, down), picks, up)
+
+
+def grouped_training(n):
+    sizes = np.array([70 * n, WILD[2], 0, 131 * n, 1], np.int32)
+    call = lambda own, sizes, **how: jaxkern.grouped_matmul(*own, sizes, **how)
+    return _with_gradients(call), ((normal(0, 222 * n, 128), experts.stack("bfloat16", 5, 320, 128)), sizes)
+
+
 def rope(n):
     positions = np.resize(np.array([*WILD, 5], np.int32), 37 * n)
     args = normal(0, 37 * n, 3, 256), normal(1, 37 * n, 1, 256), positions, normal(2, 256), normal(3, 256)
@@ -139,6 +163,10 @@ MOSAIC_ONLY = {
     ),
     "matmul_many_rows": functools.partial(matmul, rows=5500),
     "matmul_unpacked": functools.partial(matmul, rows=9001, columns=1000, formats=["FP8"]),
+    "experts_split_k": functools.partial(experts_serving, tokens=3, path="split_k"),
+    "experts_panels": functools.partial(experts_serving, tokens=21, path="panels"),
+    "experts_training": experts_training,
+    "grouped_training": grouped_training,
     "rope": rope,
     "block_training": block_training,
     "block_serving": block_serving,

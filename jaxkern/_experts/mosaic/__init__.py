@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels of the routed experts."""
