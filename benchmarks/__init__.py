@@ -7,6 +7,7 @@ SUITES = [
     "benchmarks.paged",
     "benchmarks.weights",
     "benchmarks.weight_formats",
+    "benchmarks.experts",
     "benchmarks.moba",
     "benchmarks.kv_formats",
     "benchmarks.other_shapes",
