@@ -37,6 +37,11 @@ on_words("warps.from_lane", lambda a, b, c: [warps.from_lane(c, (c >> 27).astype
 case("warps.running_total", x=integers(-99, 99, 128))(lambda r: [warps.running_total(held(r.x))])
 
 
+@case("warps.least", x=np.tile(integers(-99, 99, 32), 4))
+def _(r):
+    return [lanes.full(warps.least(held(r.x)), jnp.int32)]
+
+
 @case("warps.total", x=np.tile(integers(-99, 99, 32), 4))  # The twin has one scalar for all warps.
 def _(r):
     return [lanes.full(warps.total(held(r.x)), jnp.int32)]

@@ -260,3 +260,17 @@ def _(r):
     lax.cond(ticket > 0, lambda: tiles.add_rows(r.s, r.out, jnp.int32(0)), lambda: plgpu.copy_smem_to_gmem(r.s, r.out))
     plgpu.wait_smem_to_gmem(0)
     progress.publish(r.counters, ticket, ticket + 1)
+
+
+@case("wgmma.carry", x=exact(3, 64, 64), s=tiles.shared(3, dtype=BF16), ready=READY)
+def _(r):
+    fill(r.ready, (r.x, r.s))
+    step = lambda n, sums: wgmma.carry(wgmma.start((Tile(r.s.at[n]), Tile(r.s.at[0])), onto=sums))[0]
+    return wgmma.finish(lax.fori_loop(0, 3, step, wgmma.Pending(tiles.zeros())))
+
+
+@case("tiles.store_steps", words=exact(4, 128, 8).view(np.uint32), s=tiles.shared(1, dtype=BF16))
+def _(r):
+    tiles.store_steps(r.s.at[0], [(held(r.words.at[n]), held(r.words.at[n + 1])) for n in (0, 2)])
+    plgpu.commit_smem()
+    return [tiles.load(r.s.at[0])]
