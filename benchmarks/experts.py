@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxkern
 from benchmarks.case import Case, Script, Table
+from benchmarks.noise import normal
 from jaxkern._common.accuracy import limit
 from jaxkern._weights import samples
 from reference import experts as reference
@@ -60,21 +61,17 @@ LAYERS = {
 WITH_PEERS = ("64_tokens/bfloat16", "4096_tokens/bfloat16", "32768_tokens/forward")
 
 
-def _normal(seed: int, *shape: int, scale: float = 1.0) -> jax.Array:
-    return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(jnp.bfloat16)
-
-
 def _stack(layer: Layer, seed: int, rows: int, columns: int) -> Any:
     if layer.format == DENSE:
-        return _normal(seed, layer.count, rows, columns, scale=columns**-0.5)
+        return (normal(seed, layer.count, rows, columns) * columns**-0.5).astype(DENSE)
     return samples.weight(layer.format, DISTINCT, rows, columns, seed=seed)[jnp.arange(layer.count) % DISTINCT]
 
 
 def inputs(layer: Layer) -> tuple:
-    weights = jax.nn.softmax(jax.random.normal(jax.random.key(0), (layer.tokens, layer.top)))
+    weights = jax.nn.softmax(normal(0, layer.tokens, layer.top))
     shapes = [(layer.inner, layer.hidden)] * 2 + [(layer.hidden, layer.inner)]
     stacks = (_stack(layer, seed, *shape) for seed, shape in enumerate(shapes, 2))
-    return _normal(1, layer.tokens, layer.hidden), jnp.asarray(layer.picks()), weights, *stacks
+    return normal(1, layer.tokens, layer.hidden, dtype=DENSE), jnp.asarray(layer.picks()), weights, *stacks
 
 
 def select(x: jax.Array) -> jax.Array:

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import jla
 from jla.ops.mosaic_gpu.ragged_dot import ragged_dot
 
-from benchmarks import clock, timing
+from benchmarks import clock, noise, timing
 from benchmarks.peers.serve import serve
 from jaxkern._common.accuracy import error_ratio
 
 
 def _inputs(sizes: tuple[int, ...], inner: int, hidden: int) -> tuple:
     """Gate and up are one product."""
-    normal = lambda *shape: jax.random.normal(jax.random.key(len(shape)), shape, jnp.bfloat16)
+    normal = lambda *shape: noise.normal(len(shape), *shape, dtype=jnp.bfloat16)
     shapes = (2 * inner, hidden), (hidden, inner)
     return [(normal(sum(sizes), k), normal(len(sizes), k, n) * k**-0.5) for n, k in shapes], jnp.array(sizes)
 

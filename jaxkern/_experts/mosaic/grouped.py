@@ -36,7 +36,6 @@ from jaxkern._gpu import fragments, lanes, launch, roles, rows, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.tiles import SIZE
-from jaxkern._gpu.sm90.wgmma import Shared
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, TILE
 from jaxkern._weights.projection import swiglu
@@ -294,6 +293,7 @@ class _Words(Sequence):
 def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Array) -> None:
     (source, stacks), ring, steps = refs.terms[0], refs.ring, plan.terms * plan.steps
     packed = [(stacks[0], stacks[-1])[band].matrix for band in plan.packed]
+    first_dense, right = consumer * len(plan.dense), wgmma.Tile if source.order is None else wgmma.Shared
 
     def fetch_scales(tile: _Tile, block: jax.Array | int) -> list[Any]:
         def one(band: int, matrix: QuantizedWeight) -> Any:
@@ -322,8 +322,8 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
                 words = wgmma.Words(list(itertools.islice(unpacked[band], 2))) if band in unpacked else None
                 if band == 0:
                     x, dense = ring.at(ring.wait(item))
-                left = words or Shared(dense.at[consumer * len(plan.dense) + plan.dense.index(band)], plan.transposed)
-                sums[band] = wgmma.start((left, Shared(x).T), onto=sums[band])
+                left = words or wgmma.Tile(dense.at[first_dense + plan.dense.index(band)], plan.transposed)
+                sums[band] = wgmma.start((left, right(x).T), onto=sums[band])
                 if packed and (part, band) == (plan.parts - 1, BANDS - 1):
                     plgpu.commit_smem()
                     refs.code_ring.release(step)

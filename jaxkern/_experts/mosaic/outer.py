@@ -26,7 +26,6 @@ from jaxkern._gpu import fragments, launch, roles, rows, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.tiles import SIZE
-from jaxkern._gpu.sm90.wgmma import Shared
 
 _LEFT = CONSUMERS * BANDS
 
@@ -144,7 +143,7 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
                 plgpu.commit_smem()
 
             for band in range(BANDS):
-                sums[band] = wgmma.start((Shared(own.at[band]).T, Shared(right)), onto=sums[band])
+                sums[band] = wgmma.start((wgmma.Tile(own.at[band]).T, wgmma.Shared(right)), onto=sums[band])
                 if band == 0:  # The product before this one is done with its stage.
                     wgmma.wait(sums[1], later=1)
                     pl.when(n > 0)(lambda: ring.release(first_item + n - 1))
