@@ -31,31 +31,31 @@ def eager_twins():
         yield
 
 
-def unpacked(w, dtype, spread):
+def unpacked(w, dtype, for_wgmma):
     """The block that each warp is at, `[4, 16, 256]`."""
     tile, block = (jnp.asarray(np.repeat(x, 32), jnp.int32) for x in (TILES, BLOCKS))
-    at = Cursor(tile, block, lanes.thread_ids() & 31, w.shape[1], may_overrun=True, spread=spread)
-    swap = lambda words: np.asarray(words).reshape(32, 4, 4).mT.reshape(128, 4) if spread else np.asarray(words)
+    at = Cursor(tile, block, lanes.thread_ids() & 31, w.shape[1], may_overrun=True, for_wgmma=for_wgmma)
+    swap = lambda words: np.asarray(words).reshape(32, 4, 4).mT.reshape(128, 4) if for_wgmma else np.asarray(words)
     words, scales = w.codec.fetch(w.arrays, at)
     steps = w.codec.unpack(([jnp.asarray(swap(word)) for word in words], scales), dtype)
     values = np.array([[swap(half) for half in step] for step in steps]).view(jnp.dtype(dtype))
     return values.reshape(8, 2, 4, 8, 32).transpose(2, 1, 3, 0, 4).reshape(4, 16, 256).astype(np.float32)
 
 
-def assert_unpacks(w, dense, dtype, spread):
+def assert_unpacks(w, dense, dtype, for_wgmma):
     """Each weight on its own is within the roundings of its scale, its offset and itself."""
     padded = np.pad(dense, [(0, 32 - ROWS), (0, 6 * 256 - dense.shape[1])], constant_values=np.nan)
-    want, got = padded.reshape(2, 16, 6, 256)[TILES, :, BLOCKS], unpacked(w, dtype, spread)
+    want, got = padded.reshape(2, 16, 6, 256)[TILES, :, BLOCKS], unpacked(w, dtype, for_wgmma)
     exists, eps = ~np.isnan(want), float(jnp.finfo(dtype).eps)
     assert np.isfinite(got).all()
     assert np.abs(got - want)[exists].max() <= 2 * eps * np.abs(dense).max()
     assert_close(got[exists], want[exists], eps)
 
 
-@pytest.mark.parametrize(("dtype", "spread"), [("bfloat16", False), ("float16", True)])
+@pytest.mark.parametrize(("dtype", "for_wgmma"), [("bfloat16", False), ("float16", True)])
 @pytest.mark.parametrize("format", [format for format in samples.OTHER_FORMATS if format != "INT4_ORDER"])
-def test_unpacks(format, dtype, spread):
-    assert_unpacks(*cases.weight(format, ROWS, cases.ragged(format, 1280)), dtype, spread)
+def test_unpacks(format, dtype, for_wgmma):
+    assert_unpacks(*cases.weight(format, ROWS, cases.ragged(format, 1280)), dtype, for_wgmma)
 
 
 @pytest.mark.parametrize("format", ["Q2_K", "Q4_K", "Q6_K", "Q5_1", "Q8_0"])
@@ -65,7 +65,7 @@ def test_unpacks_with_a_scale_for_each_row(format):
     w, gains = QuantizedWeight.from_gguf(data, format, scale=1.0), np.linspace(-2, 2, 32, dtype=np.float32)
     stored = gains.reshape(2, 1, 2, 8).swapaxes(2, 3)
     w = QuantizedWeight((*w.arrays[:-1], jnp.asarray(stored)), w.codec, w.fill)
-    assert_unpacks(w, cases.values(format, data) * gains[:ROWS, None], "bfloat16", spread=False)
+    assert_unpacks(w, cases.values(format, data) * gains[:ROWS, None], "bfloat16", for_wgmma=False)
 
 
 def test_a_zero_point_of_sixteen():

@@ -299,7 +299,7 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         def one(band: int, matrix: QuantizedWeight) -> Any:
             warp, lane = lanes.warp_and_lane()
             own = warp + launch.divide(plan.weight_row(tile, consumer, band), TILE)[0]
-            at = Cursor(own, lanes.full(block, jnp.int32), lane, plan.depth, plan.depth % BLOCK > 0, spread=True)
+            at = Cursor(own, lanes.full(block, jnp.int32), lane, plan.depth, plan.depth % BLOCK > 0, for_wgmma=True)
             return matrix.codec.fetch_scales(matrix.arrays, at)
 
         return list(map(one, plan.packed, packed))

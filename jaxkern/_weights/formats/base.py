@@ -30,7 +30,7 @@ class Cursor:
     columns: int
     may_overrun: bool
     """Whether some warp's block can reach past column `columns`."""
-    spread: bool = False
+    for_wgmma: bool = False
     """Whether word `p` of thread `4g + t` serves columns `8p + 2t` and `8p + 2t + 1` of a step, as wgmma wants.
 
     Only for `fetch_scales`, and only where K and the format's `scale_run` are whole steps.
@@ -64,7 +64,7 @@ class Format(Protocol):
     def scale_run(self) -> int:
         """`fetch` takes a thread's columns of a step to lie within one run of this many, which share a scale.
 
-        So the kernels need a multiple of 8, and of 32 for a `spread` cursor.
+        So the kernels need a multiple of 8, and of 32 for a `for_wgmma` cursor.
         """
 
     def decode(self, arrays: Arrays) -> jax.Array:

@@ -98,7 +98,7 @@ class KQuant(base.Coded):
         pair, exists = at.block * layout.PAIRS + at.pair, at.has_step(0)
         if self.has_mins:
             bytes_ = [lanes.load(scales, (at.tile, pair * 32 + (at.lane & 3) * 4, i), 4, exists) for i in (0, 16)]
-        elif at.spread:
+        elif at.for_wgmma:
             bytes_ = [lanes.load(scales, (at.tile, pair * 32, i), 16, exists) for i in (0, 16)]
         else:
             bytes_ = [lanes.load(scales, (at.tile, pair * 32 + (at.lane & 2) * 8, 0), 16, exists)]
@@ -126,7 +126,7 @@ class KQuant(base.Coded):
 
 
 def _scales(bytes_: Arrays, factors: Sequence[jax.Array], dtype: DTypeLike) -> _Terms:
-    """`bytes_` has the scales of one half of each step, or of both if the thread's words are spread over them."""
+    """`bytes_` has the scales of one half of each step, or of both if the thread's words are in wgmma's order."""
     words = [lanes.columns(part) for part in bytes_]
 
     def scale(word: jax.Array, odd: int) -> jax.Array:

@@ -57,4 +57,4 @@ class Legacy(base.Coded):
         own = list(zip(*(quads.narrow(values, dtype, gains) for values in (d, *offsets)), strict=True))
         zero = base.biased(self.middle, dtype)
         values = lambda code: base.code_values(words, self.bits, code, zero, dtype)
-        return base.scale_steps(values, quads.share(own, quarters[0].spread), dtype)
+        return base.scale_steps(values, quads.share(own, quarters[0].for_wgmma), dtype)

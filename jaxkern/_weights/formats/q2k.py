@@ -67,7 +67,7 @@ class Q2K(base.Coded):
             bias, zero = biases[at]
             return lanes.subtract(lanes.mask_or(shifted[word][part], 0x00030003 << at, bias), zero, dtype)
 
-        return base.scale_steps(values, quads.share(own, quarter.spread), dtype)
+        return base.scale_steps(values, quads.share(own, quarter.for_wgmma), dtype)
 
 
 def _nibbles_times(words: jax.Array, at: int, factor: jax.Array) -> jax.Array:

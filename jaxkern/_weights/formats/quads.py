@@ -28,7 +28,7 @@ class Quarter:
     """A thread's quarter of a block's scales."""
 
     words: list[jax.Array]
-    spread: bool = dataclasses.field(metadata={"static": True})
+    for_wgmma: bool = dataclasses.field(metadata={"static": True})
 
 
 def store(scales: jax.Array, group: int) -> jax.Array:
@@ -50,17 +50,17 @@ def fetch(ref: Any, at: Cursor) -> Quarter:
     """In a kernel: each thread's quarter, or zeros past the last column."""
     count = ref.shape[-1] // _QUAD
     index = at.tile, (at.block * lanes.WARP + at.lane) * count, 0
-    return Quarter(lane_floats.load_words(ref, index, count, at.has_step(0)), at.spread)
+    return Quarter(lane_floats.load_words(ref, index, count, at.has_step(0)), at.for_wgmma)
 
 
-def share(own: Sequence[Sequence[jax.Array]], spread: bool) -> Iterator[list[jax.Array]]:
+def share(own: Sequence[Sequence[jax.Array]], for_wgmma: bool) -> Iterator[list[jax.Array]]:
     """From the terms of a thread's own two or four groups, those that it needs for each step."""
 
     def term_of(step: int, term: jax.Array) -> jax.Array:
         holder = step // len(own)
         if len(own) * _QUAD == layout.STEPS:
             return warps.from_quad(term, holder)
-        if not spread:
+        if not for_wgmma:
             return warps.from_pair(term, holder)
         first, second = (warps.from_quad(term, 2 * half + holder) for half in range(2))
         return lanes.stack([first, first, second, second])

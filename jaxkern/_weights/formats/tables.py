@@ -74,7 +74,7 @@ class _Table(base.Coded):
             positive, negative = (lanes.permute(x, bias, 0x5250 + 0x101 * half) for x in magnitudes(step))
             return lanes.subtract(positive, negative, dtype)
 
-        return base.scale_steps(values, quads.share(own, quarter.spread), dtype)
+        return base.scale_steps(values, quads.share(own, quarter.for_wgmma), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

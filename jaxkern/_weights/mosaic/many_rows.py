@@ -127,7 +127,7 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         # Tiles past the end repeat the last one's scales, and their results are dropped.
         tile = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
         tile = jnp.minimum(tile, refs.arrays[0].shape[0] - 1)
-        at = Cursor(tile, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0, spread=True)
+        at = Cursor(tile, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0, for_wgmma=True)
         return codec.fetch_scales(refs.arrays, at)
 
     def one_tile(turn: jax.Array, scales: Any) -> Any:
