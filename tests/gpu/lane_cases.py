@@ -30,6 +30,7 @@ on_words("lanes.widen", lambda a, b, c: [lanes.widen(a, half, t) for half in ran
 on_words("lanes.widen_fp8", lambda a, b, c: [lanes.widen_fp8(a & np.uint32(0xFEFDFBF7), half) for half in range(2)])
 on_words("lanes.subtract", lambda a, b, c: [lanes.subtract(a, c, dtype) for dtype in HALVES], pairs)
 on_words("lanes.multiply", lambda a, b, c: [lanes.multiply(a, c, t, x) for t in HALVES for x in (None, b)], pairs)
+on_words("lanes.fused_multiply_add", lambda a, b, c: [lanes.fused_multiply_add(a, b, c)], floats)
 on_words("warps.shuffle_xor", lambda a, b, c: [warps.shuffle_xor(a, distance) for distance in (1, 6, 16)], floats)
 on_words("warps.from_quad", lambda a, b, c: [warps.from_quad(a, member) for member in range(4)])
 on_words("warps.from_pair", lambda a, b, c: [warps.from_pair(a, member) for member in range(2)])
