@@ -78,17 +78,23 @@ class Tensors:
         return stacked("gate", inner, hidden), stacked("up", inner, hidden), stacked("down", hidden, inner)
 
     def finish(self, *, skip: Iterable[str] = ()) -> None:
-        """Refuses any tensor under the prefix that was not read, except for activation scales and those in `skip`.
+        """Refuses any tensor under the prefix that was not read.
 
-        `skip` holds regular expressions for whole names, less the prefix.
+        Activation scales may be left, and biases of all zeros, which some quantisers add to every module. So may those
+        in `skip`: regular expressions for whole names, less the prefix.
         """
         unread = (name for name in self._ledger.tensors if name not in self._ledger.read)
-        if left := unaccounted(unread, self.prefix, [ACTIVATION_SCALES, *skip]):
+        left = unaccounted(unread, self.prefix, [ACTIVATION_SCALES, *skip])
+        if left := [name for name in left if not self._is_zero_bias(name)]:
             schemes.of(self._ledger.config)  # An unknown scheme is the likelier cause.
             raise ValueError(
                 f"the checkpoint has {listing([self.prefix + name for name in left])}, "
                 "which jaxkern does not apply, and which may change the result"
             )
+
+    def _is_zero_bias(self, name: str) -> bool:
+        bias = self._ledger.tensors[self.prefix + name] if name.endswith(".bias") else None
+        return isinstance(bias, jax.Array | np.ndarray) and not isinstance(bias, jax.core.Tracer) and not bias.any()
 
     def _module(self, name: str) -> Module:
         return Module(self.prefix + name, self._ledger.tensors)

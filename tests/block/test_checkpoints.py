@@ -57,7 +57,8 @@ def test_a_tensor_or_setting_that_the_block_lacks_is_refused_by_name(model):
             from_hf(config | {key: value}, tensors)
     others = PREFIX + "mlp.gate.weight", MIXER + "out_proj.input_scale", "model.layers.01.linear_attn.conv1d.bias"
     harmless = {"linear_dt_min": 1e-3, "output_gate_type": "swish", "quantization_config": {"quant_method": "hqq"}}
-    assert_same_bits(from_hf(config | harmless, tensors | dict.fromkeys(others, one)), from_hf(config, tensors))
+    extra = dict.fromkeys(others, one) | {MIXER + "out_proj.bias": 0 * one}
+    assert_same_bits(from_hf(config | harmless, tensors | extra), from_hf(config, tensors))
     with pytest.raises(ValueError, match="quant_method is 'hqq'"):
         from_hf(config | harmless, tensors | {MIXER + "out_proj.W_q": one})
 
@@ -139,7 +140,10 @@ def write_gguf(path, tensors, quantize):
     ):
         kind = gguf.GGMLQuantizationType.Q8_0 if quantize else gguf.GGMLQuantizationType.F32
         data = gguf.quantize(np.ascontiguousarray(reorder(tensors[f"{MIXER}{module}.weight"])), kind)
-        writer.add_tensor(f"blk.0.{name}.weight", data, raw_dtype=kind)
+        halved = name == "attn_gate" and not quantize
+        writer.add_tensor(f"blk.0.{name}.weight", data / 2 if halved else data, raw_dtype=kind)
+        if halved:
+            writer.add_tensor(f"blk.0.{name}.scale", np.full(1, 2, np.float32))
         rounded[f"{MIXER}{module}.weight"] = reorder(gguf.dequantize(data, kind), back=True)
     writer.add_tensor("blk.0.attn_norm.weight", tensors[PREFIX + "input_layernorm.weight"] + 1)
     writer.add_tensor("blk.0.ssm_norm.weight", tensors[MIXER + "norm.weight"])

@@ -160,9 +160,23 @@ def test_settings_in_a_file_of_their_own(tmp_path):
             assert_decodes(case, load_hf(folder)[0])
 
 
+@pytest.mark.parametrize(
+    ("case", "settings", "scale_shape"),
+    [
+        ("ct_fp8_row", {"quant_method": "fbgemm_fp8"}, (32, 1)),
+        ("ct_fp8_row", {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (32,)),
+        ("ct_fp8_block", {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, (2, 1, 2, 1)),
+    ],
+)
+def test_other_writers_of_the_same_fp8(case, settings, scale_shape, load):
+    raw, _ = stored(case)
+    raw["proj.weight_scale"] = raw["proj.weight_scale"].reshape(scale_shape)
+    assert_decodes(case, load(raw, {"quantization_config": settings}), "FP8")
+
+
 def test_modelopt_may_mix_its_algorithms(load):
     rename = lambda case: {f"{case}.{name}": x for name, x in stored(case)[0].items() if "q_proj" in name}
-    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "NVFP4", "group_size": 16}}
+    layers = {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4", "group_size": 16}}
     config = changed(stored("modelopt_fp8")[1], quant_algo="MIXED_PRECISION", quantized_layers=layers)
     raw = rename("modelopt_fp8") | rename("modelopt_nvfp4")
     assert sorted(w.format for w in load(raw, config).values()) == ["FP8", "NVFP4"]
