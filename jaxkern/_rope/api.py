@@ -1,6 +1,7 @@
 """`qk_norm_rope`: checks, dispatch and gradients."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ from jax.typing import ArrayLike
 from jaxkern._common import checks, dispatch, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._rope import mosaic, xla
+from jaxkern._rope.options import Options
 
 ROPE_RESIDUALS = "jaxkern_rope_residuals"
 LAYOUT = Layout(
-    {"q": "B h .", "k": "B h .", "positions": "B", "q_weight": ".", "k_weight": ".", "inv_freq": "."},
+    {"q": "B h .", "k": "B h .", "positions": "B ...", "q_weight": ".", "k_weight": ".", "inv_freq": "."},
     outputs=("B h .", "B h ."),
     differentiable=("q", "k", "q_weight", "k_weight", "inv_freq"),
 )
@@ -32,19 +34,24 @@ def qk_norm_rope(
     inv_freq: ArrayLike | None = None,
     interleaved: bool = False,
     eps: float = 1e-6,
+    mrope_section: Sequence[int] | None = None,
+    attention_factor: float = 1.0,
     implementation: dispatch.Implementation | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Normalises each head of q and k, then rotates it by its token's position.
 
     Args:
         q, k: `[..., T, Hq, D]` and `[..., T, Hk, D]`.
-        positions: `[..., T]` integers.
+        positions: `[..., T]` integers; `[3, ..., T]` with `mrope_section`.
         q_weight, k_weight: `[D]`, the RMS norm's multiplier. None skips that norm.
         rotary_dim: how many leading channels, r, are rotated. By default all, or twice the length of `inv_freq`.
         theta: pair `j` turns by `position·theta^(−2j/r)`, computed in float32.
         inv_freq: `[r/2]`, replaces `theta^(−2j/r)`.
         interleaved: pairs channels `(2j, 2j + 1)` rather than `(j, j + r/2)`.
         eps: added to the mean square.
+        mrope_section: how many pairs each of three position axes turns, r/2 in all. Pair `j` takes axis `a = j % 3`
+            while `j < 3·mrope_section[a]`, and axis 0 after that.
+        attention_factor: multiplies the rotated channels, as YaRN asks.
         implementation: "mosaic", "xla", or None for the fastest that applies.
 
     Returns:
@@ -52,7 +59,11 @@ def qk_norm_rope(
     """
     shapes = checks.Shapes()
     q, k = shapes.floats("q", q, "*B T Hq D"), shapes.floats("k", k, "*B T Hk D")
-    positions = shapes.indices("positions", positions, "*B T")
+    if mrope_section is None:
+        positions = shapes.indices("positions", positions, "*B T")
+    else:
+        positions = shapes.indices("positions", positions, " ".join(map(str, (3, *q.shape[:-2]))))
+        positions = jnp.moveaxis(positions, 0, -1)
     weights = [
         None if weight is None else shapes.floats(name, weight, "D")
         for name, weight in (("q_weight", q_weight), ("k_weight", k_weight))
@@ -64,6 +75,8 @@ def qk_norm_rope(
     if eps < 0:
         raise ValueError(f"eps is {eps}; it should not be negative")
     frequencies = _frequencies(shapes["D"], rotary_dim, checks.number("theta", theta, positive=True), inv_freq)
+    factor = checks.number("attention_factor", attention_factor, positive=True)
+    options = Options(interleaved, eps, _section(mrope_section, len(frequencies)), factor)
     choice = dispatch.choose(
         "qk_norm_rope",
         implementation,
@@ -71,7 +84,7 @@ def qk_norm_rope(
         dispatch.needs_16_bits("k", k),
         mosaic.obstacle(shapes["D"], 2 * len(frequencies), interleaved),
     )
-    return _run(choice, interleaved, eps, q, k, positions, *weights, frequencies)
+    return _run(choice, options, q, k, positions, *weights, frequencies)
 
 
 def _frequencies(channels: int, rotary_dim: int | None, theta: float, inv_freq: ArrayLike | None) -> Any:
@@ -91,13 +104,24 @@ def _frequencies(channels: int, rotary_dim: int | None, theta: float, inv_freq: 
     return given
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(choice: dispatch.Choice, interleaved: bool, eps: float, *args: Any) -> tuple[jax.Array, jax.Array]:
-    portable = functools.partial(xla.norm_rope, interleaved=interleaved, eps=eps)
+def _section(section: Any, pairs: int) -> tuple[int, ...] | None:
+    if section is None:
+        return None
+    if not isinstance(section, list | tuple):
+        raise TypeError(f"mrope_section is {type(section).__name__}; it should be a list or tuple of three integers")
+    sizes = tuple(checks.integer("an entry of mrope_section", size, 0) for size in section)
+    if len(sizes) != 3 or sum(sizes) != pairs:
+        raise ValueError(f"mrope_section is {section}; it should be three counts that sum to rotary_dim / 2 = {pairs}")
+    return sizes
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(choice: dispatch.Choice, options: Options, *args: Any) -> tuple[jax.Array, jax.Array]:
+    portable = functools.partial(xla.norm_rope, options=options)
 
     def forward(q: jax.Array, k: jax.Array, positions: jax.Array, *tables: Any, keep: bool) -> tuple:
         tables = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, tables)
-        return mosaic.norm_rope(q, k, positions, *tables, interleaved=interleaved, eps=eps)
+        return mosaic.norm_rope(q, k, positions, *tables, options=options)
 
     def backward(q: jax.Array, k: jax.Array, positions: jax.Array, *rest: Any) -> tuple:
         *tables, dq, dk = rest

@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._gpu import lane_floats, lanes, launch, warps
+from jaxkern._rope.options import Options, mrope_position
 
 HEADS = 4  # For each subwarp. It is enough to hide the trigonometry behind the memory traffic.
 MAX_RUNS = 4
@@ -63,16 +64,15 @@ def norm_rope(
     k_weight: jax.Array | None,
     inv_freq: jax.Array,
     *,
-    interleaved: bool,
-    eps: float,
+    options: Options,
 ) -> tuple[jax.Array, jax.Array]:
-    """For q, k `[tokens, H, D]` and positions `[tokens]`."""
-    plan = _Plan(q.shape[-1], 2 * len(inv_freq), interleaved)
+    """For q, k `[tokens, H, D]` and positions `[tokens]`, or `[tokens, 3]` for M-RoPE."""
+    plan = _Plan(q.shape[-1], 2 * len(inv_freq), options.interleaved)
     subwarps = lanes.THREADS // plan.subwarp
     q_blocks, k_blocks = (pl.cdiv(len(x) * pl.cdiv(x.shape[1], HEADS), subwarps) for x in (q, k))
 
     def body(refs: launch.Refs, block: jax.Array) -> None:
-        rotate = functools.partial(_rotate_heads, plan, eps, refs.positions, refs.inv_freq)
+        rotate = functools.partial(_rotate_heads, plan, options, refs.positions, refs.inv_freq)
         pl.when(block < q_blocks)(lambda: rotate(block, refs.q, refs.q_weight, refs.new_q))
         pl.when(block >= q_blocks)(lambda: rotate(block - q_blocks, refs.k, refs.k_weight, refs.new_k))
 
@@ -88,15 +88,27 @@ def norm_rope(
 
 
 def _rotate_heads(
-    plan: _Plan, eps: float, positions_ref: Any, freq_ref: Any, block: jax.Array, x_ref: Any, w_ref: Any, out_ref: Any
+    plan: _Plan,
+    options: Options,
+    positions_ref: Any,
+    freq_ref: Any,
+    block: jax.Array,
+    x_ref: Any,
+    w_ref: Any,
+    out_ref: Any,
 ) -> None:
     tokens, heads, channels = x_ref.shape
     thread, zero, groups = lanes.thread_ids(), lanes.full(0, jnp.int32), jnp.int32(pl.cdiv(heads, HEADS))
     subwarp = block * (lanes.THREADS // plan.subwarp) + lax.div(thread, jnp.int32(plan.subwarp))
     token, first_head = lax.div(subwarp, groups), lax.rem(subwarp, groups) * HEADS
-    position = lanes.load(positions_ref, (token, zero, 0), 4, token < tokens).astype(jnp.int32)
+    positions = [
+        lanes.load(positions_ref, (token, zero, axis), 4, token < tokens).astype(jnp.int32).astype(jnp.float32)
+        for axis in range(math.prod(positions_ref.shape[1:]))
+    ]
     runs = [
-        _Run.make(plan, ((thread & plan.subwarp - 1) + i * plan.subwarp) * plan.width, position, freq_ref, w_ref)
+        _Run.make(
+            plan, options, ((thread & plan.subwarp - 1) + i * plan.subwarp) * plan.width, positions, freq_ref, w_ref
+        )
         for i in range(plan.runs)
     ]
 
@@ -119,7 +131,7 @@ def _rotate_heads(
             squares = functools.reduce(jnp.add, lanes.columns(functools.reduce(jnp.add, (x * x for x, _ in values))))
             for level in range(plan.subwarp.bit_length() - 1):
                 squares += warps.shuffle_xor(squares, 1 << level)
-            scale = lanes.stack([lax.rsqrt(squares * (1 / channels) + eps)] * plan.width)
+            scale = lanes.stack([lax.rsqrt(squares * (1 / channels) + options.eps)] * plan.width)
         for run, (x, partner) in zip(runs, values, strict=True):
             y = x * run.own_factor + partner * run.partner_factor
             index, exists = place(head, run.channel, run.channel < channels)
@@ -136,18 +148,27 @@ class _Run:
     partner_factor: jax.Array
 
     @classmethod
-    def make(cls, plan: _Plan, channel: jax.Array, position: jax.Array, freq_ref: Any, w_ref: Any) -> "_Run":
+    def make(
+        cls, plan: _Plan, options: Options, channel: jax.Array, positions: list[jax.Array], freq_ref: Any, w_ref: Any
+    ) -> "_Run":
         half, width, zero, rotated = plan.rotary // 2, plan.width, lanes.full(0, jnp.int32), channel < plan.rotary
         partner = jnp.where(channel < half, channel + half, channel - half)
         # Past the rotary channels the frequency loads as 0, which rotates nothing.
         if plan.interleaved:
-            pairs = lane_floats.load(freq_ref, (channel >> 1, zero, 0), width // 2, rotated)
-            signed = [f for freq in pairs for f in (-freq, freq)]
+            first, offsets = channel >> 1, [i // 2 for i in range(width)]
+            freqs = lane_floats.load(freq_ref, (first, zero, 0), width // 2, rotated)
+            signed = [f for freq in freqs for f in (-freq, freq)]
         else:
-            freqs = lane_floats.load(freq_ref, (jnp.minimum(channel, partner), zero, 0), width, rotated)
+            first, offsets = jnp.minimum(channel, partner), list(range(width))
+            freqs = lane_floats.load(freq_ref, (first, zero, 0), width, rotated)
             signed = [jnp.where(channel < half, -freq, freq) for freq in freqs]
-        angles = lanes.stack([position.astype(jnp.float32)] * width) * lanes.stack(signed)
+        section = options.mrope_section
+        turning = [positions[0] if section is None else mrope_position(section, first + i, positions) for i in offsets]
+        angles = lanes.stack(turning) * lanes.stack(signed)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
+        if options.attention_factor != 1:
+            factor = jnp.where(rotated, lanes.full(options.attention_factor, jnp.float32), lanes.full(1, jnp.float32))
+            cos, sin = (x * lanes.stack([factor] * width) for x in (cos, sin))
         if w_ref is None:
             return cls(channel, partner, cos, sin)
         own = lanes.stack(lane_floats.load(w_ref, (channel, zero, 0), width, channel < plan.channels))

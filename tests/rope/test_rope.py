@@ -47,6 +47,21 @@ def test_matches_the_reference(implementation, tokens, heads, channels, dtype, w
     assert_close(got, in_float64(*args, **options), limit(dtype))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "channels", "options"),
+    [
+        ((3, 2), 64, {"rotary_dim": 32, "mrope_section": (10, 4, 2), "attention_factor": 1.4}),
+        ((2,), 24, {"rotary_dim": 20, "mrope_section": (4, 3, 3), "interleaved": True}),
+        on_gpu((2, 333), 256, {"rotary_dim": 64, "mrope_section": (11, 11, 10), "attention_factor": 1.14}),
+    ],
+)
+def test_three_position_axes_and_the_attention_factor(implementation, tokens, channels, options):
+    q, k, _, *weights = inputs(tokens, (2, 1), channels)
+    args = q, k, np.random.default_rng(0).integers(0, 1000, (3, *tokens), np.int32), *weights
+    got = qk_norm_rope(*args, **options, theta=10.0, implementation=implementation)
+    assert_close(got, in_float64(*args, **options, theta=10.0), limit(q.dtype))
+
+
 def test_late_positions_match_float64_to_bfloat16_rounding(implementation):
     q, k, _, *weights = inputs((1, 3), (2, 1), 256)
     q[0, 1] = 0
@@ -109,6 +124,13 @@ def test_past_two_to_the_31_elements():
 
 
 @pytest.mark.offline
+def test_three_position_axes_compile_cleanly():
+    rope = functools.partial(qk_norm_rope, rotary_dim=64, mrope_section=(11, 11, 10), attention_factor=1.1)
+    q, k, weight = offline.array(2, 512, 16, 256), offline.array(2, 512, 2, 256), offline.array(256)
+    offline.compile(rope, q, k, offline.array(3, 2, 512, dtype="int32"), weight, weight).assert_clean()
+
+
+@pytest.mark.offline
 def test_compiles_to_one_clean_launch():
     q, k = (offline.array(2, 2**19, heads, 256) for heads in (16, 2))
     args = q, k, offline.array(2, 2**19, dtype="int32"), offline.array(256), offline.array(256, dtype="float32")
@@ -130,6 +152,9 @@ def test_compiles_to_one_clean_launch():
         ({"rotary_dim": 0.25}, TypeError, "rotary_dim is 0.25"),
         ({"rotary_dim": 8, "inv_freq": np.ones(8)}, ValueError, r"inv_freq has shape \(8,\)"),
         ({"inv_freq": np.ones(16)}, ValueError, "twice the length of inv_freq is 32"),
+        ({"mrope_section": (4, 2, 2)}, ValueError, r"positions has shape \(2, 3\); it should be \[3, 2, 3\]"),
+        ({"mrope_section": (4, 2, 1), "positions": np.zeros((3, 2, 3), int)}, ValueError, "sum to rotary_dim / 2 = 8"),
+        ({"attention_factor": 0}, ValueError, "attention_factor is 0"),
         ({"theta": 0}, ValueError, "theta is 0"),
         ({"eps": -1}, ValueError, "eps is -1"),
         ({"rotary_dim": 6, "implementation": "mosaic"}, ValueError, "rotary_dim 6"),
