@@ -13,8 +13,11 @@ _CONFIG, _INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model
 _MODELOPT_CONFIG, _GPTQ_CONFIG = "hf_quant_config.json", "quantize_config.json"
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
-    """The checkpoint's folder. A string that is no folder, and looks like a name on the hub, is downloaded."""
+def locate(source: str | os.PathLike[str], files: list[str] | None = None) -> Path:
+    """The checkpoint's folder. A string that is no folder, and looks like a name on the hub, is downloaded.
+
+    `files` are those to download, in place of the weights and their settings.
+    """
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
@@ -22,16 +25,16 @@ def locate(source: str | os.PathLike[str]) -> Path:
         raise ValueError(f"it is a file; give the folder that holds {_CONFIG} and the safetensors files")
     if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
         raise ValueError("there is no such folder")
-    return _download(source)
+    return _download(source, files)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, files: list[str] | None) -> Path:
     import huggingface_hub
 
     try:
         small = [_CONFIG, _INDEX, _MODELOPT_CONFIG, _GPTQ_CONFIG, "generation_config.json"]
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=[*small, _SINGLE]))
-        if shards := set(_index(folder).values()):  # From the same commit, which names the folder.
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files or [*small, _SINGLE]))
+        if not files and (shards := set(_index(folder).values())):  # From the same commit, which names the folder.
             huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[*map(glob.escape, shards)])
     except OSError as error:  # The package's errors for a name or a connection derive from it.
         raise ValueError(f"there is no such folder, and fetching it from the hub failed: {error}") from error
@@ -71,6 +74,11 @@ def entries(folder: Path) -> dict[str, Entry]:
         if name not in found:
             raise ValueError(f"{_INDEX} puts the tensor {name!r} in {shard}, which does not hold it")
     return found
+
+
+def optional_json(path: Path) -> dict[str, Any]:
+    """A file of settings, which is empty if it is absent."""
+    return _json(path) if path.is_file() else {}
 
 
 def _json(path: Path) -> dict[str, Any]:
