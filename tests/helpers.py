@@ -1,7 +1,11 @@
 """Comparisons with the reference, and the project's error limits."""
 
 import functools
+import os
 import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -26,6 +30,25 @@ def run_example(page, index=0):
     text, names = (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), {}
     exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[index], names)
     return names
+
+
+def run_two_processes(module, *arguments):
+    """Runs `python -m module *arguments ADDRESS 2 INDEX` twice on loopback, and returns what each printed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")} | settings
+    command = [sys.executable, "-m", module, *arguments, address, "2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([*command, index], cwd=Path(__file__).parents[1], env=env, **pipes) for index in "01"]
+    try:
+        printed = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], printed
+    return printed
 
 
 def enable(request, implementation):

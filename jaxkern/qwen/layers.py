@@ -1,0 +1,109 @@
+"""The steps that training and serving share. `x` is the residual stream, `[..., hidden]`."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxkern
+from jaxkern import Projection
+from jaxkern._common.dispatch import Implementation
+from jaxkern.qwen import sharding
+from jaxkern.qwen.config import Config
+from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
+
+
+def wide(x: Array) -> jnp.dtype:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def mosaic_or_xla(implementation: Implementation | None) -> Implementation | None:
+    """For the operations that have no Triton kernel."""
+    return "xla" if implementation == "triton" else implementation
+
+
+def embed(model: Model, tokens: Array) -> Array:
+    """Zeros for an id outside the vocabulary. Of a packed embedding, only these rows are decoded."""
+
+    def rows(table: Matrix, tokens: Array) -> Array:
+        if is_dense(table):
+            return jnp.asarray(table).at[tokens].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return table.take(tokens)
+
+    return sharding.split_like(tokens, rows, model.embedding, tokens).astype(model.dtype)
+
+
+def rms_norm(config: Config, x: Array, weight: Array) -> Array:
+    y = x.astype(wide(x))
+    y = y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + config.rms_norm_eps)
+    return (y * lax.broadcast_to_rank(weight, y.ndim).astype(y.dtype)).astype(x.dtype)
+
+
+def attention[T](
+    config: Config,
+    w: Attention,
+    x: Array,
+    positions: Array,
+    attend: Callable[[Array, Array, Array], tuple[Array, T]],
+    implementation: Implementation | None,
+) -> tuple[Array, T]:
+    """`attend(q, k, v)` is the softmax itself. It returns its output and a new cache, which is passed on."""
+    implementation = mosaic_or_xla(implementation)
+    weights = [w.q_proj, w.k_proj, w.v_proj, w.gate_proj]
+    *qkv, gate = jaxkern.fused_projections(rms_norm(config, x, w.input_norm), weights, implementation=implementation)
+    q, k, v = (y.reshape(*x.shape[:-1], y.shape[-1] // config.head_dim, config.head_dim) for y in qkv)
+    q, k = jaxkern.qk_norm_rope(
+        *(q, k, positions, w.q_norm, w.k_norm),
+        inv_freq=config.inv_freq(),
+        attention_factor=config.yarn.attention_factor if config.yarn else 1.0,
+        eps=config.rms_norm_eps,
+        implementation=implementation,
+    )
+    out, cache = attend(q, k, v)
+    gated = out.reshape(gate.shape).astype(wide(x)) * jax.nn.sigmoid(gate.astype(wide(x)))
+    return _add_product(x, gated.astype(x.dtype), w.out_proj, implementation), cache
+
+
+def feed_forward(config: Config, layer: Layer, x: Array, implementation: Implementation | None) -> Array:
+    w, h, implementation = layer.mlp, rms_norm(config, x, layer.mlp_norm), mosaic_or_xla(implementation)
+    if isinstance(w, MLP):
+        (inner,) = jaxkern.fused_projections(h, [Projection(w.gate_proj, w.up_proj)], implementation=implementation)
+        return _add_product(x, inner, w.down_proj, implementation)
+
+    projections = [
+        Projection(w.router, dtype=wide(x)),
+        Projection(w.shared.gate_proj, w.shared.up_proj),
+        Projection(w.shared_gate, dtype=wide(x)).sigmoid(),
+    ]
+    scores, inner, gate = jaxkern.fused_projections(h, projections, implementation=implementation)
+    weights, chosen = sharding.split_like(x, functools.partial(_route, config), scores)
+    stacks = w.experts.gate_proj, w.experts.up_proj, w.experts.down_proj
+    routed = jaxkern.routed_experts(h, chosen, weights, *stacks, implementation=implementation)
+    shared = Projection(w.shared.down_proj).shared_expert(x, routed, gate)
+    return jaxkern.fused_projections(inner, [shared], implementation=implementation)[0][0]
+
+
+def _route(config: Config, scores: Array) -> tuple[Array, Array]:
+    """The weights and numbers of each token's experts."""
+    best, chosen = lax.top_k(scores, config.num_experts_per_tok)
+    among = best if config.norm_topk_prob else scores
+    return jnp.exp(best - jax.nn.logsumexp(among, -1, keepdims=True)), chosen
+
+
+def _add_product(x: Array, h: Array, weight: Matrix, implementation: Implementation | None) -> Array:
+    """`x + h @ weight.T`."""
+    if sharding.axes(h)[-1] is not None:
+        return x + sharding.product_of_split_input(h, weight, implementation)
+    return jaxkern.fused_projections(h, [Projection(weight).residual(x)], implementation=implementation)[0][0]
+
+
+def head(model: Model) -> Matrix:
+    return model.embedding if model.head is None else model.head
+
+
+def unembed(weight: Matrix, h: Array, implementation: Implementation | None) -> Array:
+    """The logits of normalised hidden states, in at least float32."""
+    projection = Projection(weight, dtype=wide(h))
+    return jaxkern.fused_projections(h, [projection], implementation=mosaic_or_xla(implementation))[0]

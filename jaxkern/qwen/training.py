@@ -1,0 +1,141 @@
+"""Whole sequences at once: logits, and the loss."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+import jaxkern
+from jaxkern._common import checks
+from jaxkern._common.dispatch import Implementation
+from jaxkern.qwen import layers, sharding
+from jaxkern.qwen.config import Config
+from jaxkern.qwen.model import Attention, Layer, Matrix, Model
+
+# The loss takes the tokens in at least `MIN_PIECES` pieces, each of at most `MAX_LOGITS` logits on a device.
+MIN_PIECES, MAX_LOGITS = 8, 2**28
+
+
+def logits(
+    model: Model,
+    tokens: ArrayLike,
+    *,
+    segment_ids: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """The logits of the token after each one.
+
+    Args:
+        model: the weights.
+        tokens: `[B, T]` ids.
+        segment_ids: `[B, T]`. A run of equal ids is a document, whose positions start from 0. A negative id is padding,
+            whose logits are zero.
+        implementation: passed to every operation. With `"triton"`, those that have no Triton kernel take XLA.
+
+    Returns:
+        float32 `[B, T, vocab]`.
+    """
+    head, h, _ = _hidden(checks.Shapes(), model, tokens, segment_ids, False, implementation)
+    return layers.unembed(head, h, implementation)
+
+
+def loss(
+    model: Model,
+    tokens: ArrayLike,
+    targets: ArrayLike,
+    *,
+    segment_ids: ArrayLike | None = None,
+    recompute: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """The mean cross entropy of `logits(model, tokens)` against `targets`, without holding all the logits at once.
+
+    Args:
+        targets: `[B, T]`, already shifted. A negative one does not count, nor does one in padding; if none counts, the
+            loss is 0. One past the vocabulary makes it infinite.
+        recompute: keep only each layer's input for the backward pass, which then runs the layer again.
+    """
+    shapes = checks.Shapes()
+    head, h, ids = _hidden(shapes, model, tokens, segment_ids, checks.flag("recompute", recompute), implementation)
+    wanted = shapes.indices("targets", targets, "*B T")
+    wanted = wanted if ids is None else jnp.where(ids < 0, -1, wanted)
+
+    length, rows = shapes["T"], math.prod(sharding.local_shape(h)[:-2])
+    size = max(1, min(length // MIN_PIECES, MAX_LOGITS // max(1, rows * model.config.vocab_size)))
+    total = _summed_loss(implementation, head, _pieces(h, -2, size, 0), _pieces(wanted, -1, size, -1))
+    return total / jnp.maximum(jnp.sum(wanted >= 0), 1).astype(total.dtype)
+
+
+def _hidden(
+    shapes: checks.Shapes, model: Model, tokens: Any, ids: Any, recompute: bool, implementation: Implementation | None
+) -> tuple[Matrix, Array, Array | None]:
+    """The head, what it multiplies, and the checked segment ids."""
+    config, tokens = checks.instance("model", model, Model).config, shapes.indices("tokens", tokens, "*B T")
+    positions = lax.broadcasted_iota(jnp.int32, tokens.shape, tokens.ndim - 1)
+    if ids is not None:
+        ids = shapes.segment_ids("segment_ids", ids, "*B T")
+        starts = jnp.where(ids != jnp.roll(ids, 1, -1), positions, 0)
+        positions, tokens = positions - lax.cummax(starts, ids.ndim - 1), jnp.where(ids < 0, -1, tokens)
+
+    ends = sharding.gather_for(tokens, dataclasses.replace(model, layers=()))
+    x, run = layers.embed(ends, tokens), functools.partial(run_layer, config, implementation)
+    run = jax.checkpoint(run) if recompute else run
+    for layer in model.layers:
+        x = run(layer, x, positions, ids)
+    return layers.head(ends), layers.rms_norm(config, x, ends.norm), ids
+
+
+def run_layer(
+    config: Config, implementation: Implementation | None, layer: Layer, x: Array, positions: Array, ids: Array | None
+) -> Array:
+    layer = sharding.gather_for(x, layer)
+    if isinstance(layer.mixer, Attention):
+        attend = lambda *qkv: (jaxkern.attention(*qkv, segment_ids=ids, implementation=implementation), None)
+        x, _ = layers.attention(config, layer.mixer, x, positions, attend, implementation)
+    else:
+        x, _ = jaxkern.gated_delta_net(layer.mixer, x, segment_ids=ids, implementation=implementation)
+    return layers.feed_forward(config, layer, x, implementation)
+
+
+def _pieces(x: Array, axis: int, size: int, fill: int) -> Array:
+    """Cuts an axis into pieces of `size`, which a new first axis counts."""
+    axis, count = axis % x.ndim, -(-x.shape[axis] // size)
+    x = jnp.pad(x, [(0, count * size - n if i == axis else 0) for i, n in enumerate(x.shape)], constant_values=fill)
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _piece_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
+    scores = layers.unembed(head, h, implementation)
+    is_target = lax.broadcasted_iota(jnp.int32, scores.shape, targets.ndim) == targets[..., None]
+    picked = jnp.where(targets < scores.shape[-1], jnp.where(is_target, scores, 0).sum(-1), -jnp.inf)
+    return jnp.where(targets < 0, 0, jax.nn.logsumexp(scores, -1) - picked).sum()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
+    return lax.map(lambda piece: _piece_loss(implementation, head, *piece), (h, targets)).sum()
+
+
+@_summed_loss.defjvp
+def _(implementation: Implementation | None, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Takes each piece's gradients while its logits are there, so that none is computed twice.
+
+    The head's gradient is summed over the pieces in float32. A scan's own derivative would sum it in the head's dtype.
+    """
+    head, h, targets = primals
+    floats = lambda tree: [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    gradients = jax.value_and_grad(functools.partial(_piece_loss, implementation), (0, 1), allow_int=True)
+
+    def add(sums: list[Array], piece: tuple) -> tuple[list[Array], tuple]:
+        value, (d_head, d_h) = gradients(head, *piece)
+        return [total + d.astype(total.dtype) for total, d in zip(sums, floats(d_head), strict=True)], (value, d_h)
+
+    zeros = [jnp.zeros_like(x, layers.wide(h)) for x in floats(head)]
+    d_head, (values, d_h) = lax.scan(add, zeros, (h, targets))
+    pairs = zip([*d_head, d_h], floats(tangents[:2]), strict=True)
+    return values.sum(), sum(jnp.sum(d.astype(values.dtype) * t.astype(values.dtype)) for d, t in pairs)

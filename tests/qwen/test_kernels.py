@@ -1,0 +1,65 @@
+"""Whole models on the kernels: their values on a GPU, and their programs compiled for one."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxkern import qwen
+from tests import offline
+from tests.helpers import assert_close
+from tests.qwen import cases
+
+DENSE = cases.KERNEL_SIZES | {"model_type": "qwen3_5", "intermediate_size": 512, "tie_word_embeddings": True}
+TOKENS = np.random.default_rng(0).integers(512, size=(2, 200))
+
+
+def assert_as_close_as_xla(f, model):
+    """Errors add up over a model, so the measure is how far bfloat16 takes the XLA form from float32."""
+    exact = f(dataclasses.replace(model, dtype="float32"), implementation="xla")
+    flat = lambda tree: np.concatenate([np.asarray(x, np.float32).ravel() for x in jax.tree.leaves(tree)])
+    error = np.linalg.norm(flat(f(model, implementation="xla")) - flat(exact)) / np.linalg.norm(flat(exact))
+    assert error < 0.05
+    assert_close(flat(f(model, implementation=None)), flat(exact), 1.5 * error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [DENSE, cases.KERNEL_SIZES], ids=["dense", "moe"])
+def test_gradients_of_packed_documents(config):
+    ids = np.repeat([[0, 1, 1, -1], [0, 0, 0, 0]], 50, axis=1)
+    f = lambda model, **options: cases.loss_and_gradients(model, TOKENS, TOKENS[::-1], segment_ids=ids, **options)[1]
+    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), config))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("config", "format"), [(DENSE, None), (cases.KERNEL_SIZES, "Q4_K")], ids=["dense", "moe"])
+def test_prefill_then_decode(config, format):
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def f(model, implementation):
+        state = qwen.State.create(model, 2, 8, k_format="bf16" if model.dtype == "bfloat16" else "fp32")
+        step = functools.partial(qwen.step, model, slots=np.array([1, 0]), page_table=np.arange(8).reshape(2, 4))
+        lengths, options = np.array([130, 70]), {"implementation": implementation}
+        first, state = step(state, TOKENS[0], np.array([0, 130, 200]), kv_lens=lengths, **options)
+        return first, step(state, TOKENS[1, :2], np.arange(3), kv_lens=lengths + 1, max_seqlen=1, **options)[0]
+
+    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), config, weight_format=format))
+
+
+@pytest.mark.gpu
+def test_generate_follows_the_likeliest_tokens():
+    model = qwen.init(jax.random.key(0), DENSE)
+    (new,) = qwen.generate(model, [TOKENS[0, :150]], max_tokens=50, chunk_size=128)
+    scores = np.asarray(cases.logits(model, np.array([*TOKENS[0, :150], *new])))[149:-1]
+    assert np.all(scores[np.arange(50), new] > scores.max(-1) - 0.1)
+
+
+@pytest.mark.offline
+def test_a_decode_step_is_in_place():
+    model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), DENSE))
+    state = jax.eval_shape(lambda: qwen.State.create(model, 4096, 1024))
+    indices = (offline.array(*shape, dtype="int32") for shape in ((4,), (5,), (4,), (4, 16), (4,)))
+    program = offline.compile(functools.partial(qwen.step, max_seqlen=1), model, state, *indices, donate_argnums=1)
+    program.assert_in_place(state)
+    assert program.launches >= 12

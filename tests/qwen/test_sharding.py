@@ -1,0 +1,102 @@
+"""`partition_specs`: values on CPU devices and over two processes, and programs for eight H100s."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxkern import qwen
+from jaxkern.qwen import sharding
+from tests import offline
+from tests.helpers import assert_close, run_two_processes
+from tests.qwen import cases
+
+pytestmark = cases.float32
+EVERYTHING = {"tensor": "model", "experts": "model", "fsdp": "data"}
+
+
+def mesh_of(devices, *shape):
+    return Mesh(np.reshape(devices, shape), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
+
+
+def place(model, mesh, **axes):
+    return jax.device_put(
+        model, jax.tree.map(lambda spec: NamedSharding(mesh, spec), qwen.partition_specs(model, **axes))
+    )
+
+
+@pytest.mark.parametrize("axes", [{}, {"tensor": "model"}, {"experts": "model"}, {"fsdp": "data"}], ids=str)
+def test_gradients_are_split_as_their_weights_are(axes):
+    model, mesh = cases.model("qwen3_next"), mesh_of(jax.devices("cpu"), 2, 2)
+    placed, tokens = place(model, mesh, **axes), jax.device_put(np.zeros((2, 8), int), NamedSharding(mesh, P("data")))
+    gradients = jax.eval_shape(jax.grad(qwen.loss), placed, tokens, tokens)
+    assert jax.tree.map(sharding.axes, gradients).layers[1].mlp.experts.up_proj == (
+        axes.get("experts"),
+        axes.get("fsdp"),
+        None,
+    )
+    assert jax.tree.leaves(jax.tree.map(sharding.axes, gradients)) == jax.tree.leaves(
+        jax.tree.map(sharding.axes, placed)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "axes"), [("qwen3_next", EVERYTHING), ("qwen3_5", {"tensor": "model"})])
+def test_loss_and_gradients(name, axes):
+    model, batch = cases.model(name), [cases.expected(name)[key] for key in ("tokens", "targets")]
+    want = cases.loss_and_gradients(model, *batch)
+    with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"), 2, 2)):
+        placed, (*batch, ids) = place(model, mesh, **axes), jax.device_put([*batch, 0 * batch[0]], P("data"))
+        got = cases.loss_and_gradients(placed, *batch, segment_ids=ids, recompute=bool(axes))
+    assert_close(got, want, 1e-4)
+    assert all(
+        jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding.is_equivalent_to(b.sharding, a.ndim), got[1], placed))
+    )
+
+
+@pytest.mark.slow
+def test_packed_weights_with_adapters():
+    config = cases.config("qwen3_5") | {"vocab_size": 64, "head_dim": 32, "intermediate_size": 64, "hidden_size": 64}
+    model = qwen.init(jax.random.key(0), config | {"linear_key_head_dim": 16}, dtype="float32", weight_format="FP8")
+    model, tokens = cases.with_adapters(model), cases.expected("qwen3_5")["tokens"][:, :8]
+    gradients = jax.jit(lambda model, tokens: jax.grad(qwen.loss, allow_int=True)(model, tokens, tokens).embedding.b)
+    with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"), 2, 2)):
+        got = gradients(place(model, mesh, **EVERYTHING), jax.device_put(tokens, P("data")))
+    assert_close(got, gradients(model, tokens), 1e-4)
+
+
+@pytest.mark.slow
+def test_generate_with_heads_and_experts_split():
+    want = cases.expected("qwen3_next")
+    model = place(cases.model("qwen3_next"), mesh_of(jax.devices("cpu")[:2], 1, 2), tensor="model", experts="model")
+    assert all(not x.is_fully_replicated for x in jax.tree.leaves(qwen.State.create(model, 1, 1)))
+    assert qwen.generate(model, [want["tokens"][0, :21]], max_tokens=8, chunk_size=16) == [want["greedy"].tolist()]
+
+
+def test_fsdp_needs_an_axis_of_its_own():
+    with pytest.raises(ValueError, match="fsdp is 'model'"):
+        qwen.partition_specs(cases.model("qwen3_5"), tensor="model", fsdp="model")
+
+
+@pytest.mark.slow
+def test_two_processes_train_and_save(tmp_path):
+    run_two_processes("tests.qwen.two_processes", tmp_path)
+    model, want = cases.model("qwen3_next"), cases.expected("qwen3_next")
+    _, gradients = cases.loss_and_gradients(model, want["tokens"], want["targets"])
+    assert_close(qwen.load(tmp_path, dtype="float32"), jax.tree.map(lambda x, dx: x - 100 * dx, model, gradients), 1e-4)
+
+
+@pytest.mark.offline
+def test_compiles_for_eight_h100s():
+    config = qwen.PRESETS["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 2, "full_attention_interval": 2}
+    model, mesh = jax.eval_shape(lambda: qwen.init(jax.random.key(0), config)), mesh_of(offline.devices(count=8), 4, 2)
+    shaped = lambda x, spec: offline.array(*x.shape, dtype=x.dtype, sharding=NamedSharding(mesh, spec))
+    placed = jax.tree.map(shaped, model, qwen.partition_specs(model, **EVERYTHING))
+    tokens = shaped(offline.array(4, 4096, dtype="int32"), P("data"))
+    program = offline.compile(jax.grad(functools.partial(qwen.loss, recompute=True)), placed, tokens, tokens)
+    assert program.launches >= 10 and {"all-gather", "all-reduce"} <= program.collectives
+    whole = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model))
+    assert program.compiled.memory_analysis().argument_size_in_bytes < whole / 7.5

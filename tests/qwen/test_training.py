@@ -1,0 +1,119 @@
+"""`logits` and `loss`."""
+
+import functools
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern
+from jaxkern import qwen
+from jaxkern.qwen.saving import to_hf
+from tests.helpers import assert_close
+from tests.qwen import cases
+
+pytestmark = cases.float32
+
+
+@pytest.mark.parametrize("name", cases.NAMES)
+def test_logits_match_transformers(name):
+    want = cases.expected(name)
+    assert_close(cases.logits(cases.model(name), want["tokens"]), want["logits"], 1e-4)
+
+
+@pytest.mark.parametrize("name", [cases.slow("qwen3_5"), cases.slow("qwen3_5_moe"), "qwen3_next"])
+def test_gradients_match_transformers(name):
+    model, want = cases.model(name), cases.expected(name)
+    loss, gradients = cases.loss_and_gradients(model, want["tokens"], want["targets"])
+    assert_close(loss, want["loss"], 1e-5)
+
+    # `to_hf` takes 1 from each norm, which the difference undoes. The scale keeps that from rounding them.
+    scaled = lambda factor: dict(to_hf(jax.tree.map(lambda x: np.asarray(x) * factor, gradients)))
+    large, zero = scaled(1024), scaled(0)
+    got = {f"gradient of {key}": (large[key] - zero[key]) / 1024 for key in large}
+    if name == "qwen3_next":  # Stored one by one, and stacked in transformers' memory.
+        at = "gradient of model.layers.1.mlp.experts"
+        stack = lambda part: np.stack([got.pop(f"{at}.{e}.{part}_proj.weight") for e in range(4)])
+        got |= {f"{at}.gate_up_proj": np.concatenate([stack("gate"), stack("up")], 1), f"{at}.down_proj": stack("down")}
+    assert_close(got, {key: x for key, x in want.items() if key.startswith("gradient")}, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen35.gguf", cases.slow("qwen35moe.gguf")])
+def test_logits_match_llama_cpp(name):
+    model, want = cases.model(name), cases.expected(name)
+    got = np.asarray(cases.logits(model, want["tokens"]))
+    assert_close(got, want["exact"], 1e-4)
+    # llama.cpp's own products round the activations to 8 bits, which can also change a token's experts.
+    errors = np.linalg.norm(got - want["logits"], axis=-1) / np.linalg.norm(got, axis=-1)
+    assert np.median(errors) < 0.04
+    large = model.embedding, model.layers[0].mixer.v_proj, model.layers[1].mixer.gate_proj
+    assert not any(isinstance(w, jax.Array) for w in large)
+    assert sum(x.nbytes for x in jax.tree.leaves(model)) < 1.6 * (cases.DATA / name).stat().st_size
+
+
+@pytest.mark.slow
+def test_packed_documents_are_as_if_alone():
+    """The same program also recomputes its layers, and meets an id that is used twice and padding with wild tokens."""
+    model, want = cases.model("qwen3_5_moe"), cases.expected("qwen3_5_moe")
+    pack = lambda x, fill: np.concatenate([np.full(2, fill), x[0], np.full(3, fill), x[1]])[None]
+    ids = pack(np.full((2, 70), 7), -1)
+    got = cases.loss_and_gradients(
+        model, pack(want["tokens"], 999), pack(want["targets"], 5), segment_ids=ids, recompute=True
+    )
+    assert_close(got, cases.loss_and_gradients(model, want["tokens"], want["targets"]), 1e-4)
+
+
+def test_positions_restart_and_padding_gives_zeros():
+    """Rotation is relative, so the logits alone would not show whether positions restart."""
+    model, want = cases.model("qwen3_5"), cases.expected("qwen3_5")
+    tokens, ids = np.zeros((2, 1, 16), np.int32)
+    tokens[0, :5] = tokens[0, 8:13] = want["tokens"][0, :5]
+    ids[0, 8:13], ids[0, 13:] = 1, -1
+    seen = []
+    with pytest.MonkeyPatch.context() as patch:
+        rope = jaxkern.qk_norm_rope
+        patch.setattr("jaxkern.qk_norm_rope", lambda *args, **kw: seen.append(args[2]) or rope(*args, **kw))
+        got, positions = jax.jit(lambda *args: (qwen.logits(*args, segment_ids=jnp.asarray(ids)), seen[0]))(
+            model, tokens
+        )
+    np.testing.assert_array_equal(positions[0, :13], [*range(8), *range(5)])
+    assert_close(got[0, 8:13], want["logits"][0, :5], 1e-4)
+    assert not np.any(got[0, 13:])
+
+
+def test_targets_that_do_not_count_or_do_not_exist():
+    model, want = cases.model("qwen3_next"), cases.expected("qwen3_next")
+    loss, gradients = cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], -1))
+    assert loss == 0 and not any(map(np.any, jax.device_get(jax.tree.leaves(gradients))))
+    assert cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], 48))[0] == np.inf
+
+
+def largest_array(jaxpr):
+    own = [v.aval.size for equation in jaxpr.eqns for v in equation.outvars]
+    return max([*own, *map(largest_array, jax.extend.core.subjaxprs(jaxpr))], default=0)
+
+
+def test_neither_pass_holds_all_the_logits():
+    model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), cases.config("qwen3_5") | {"vocab_size": 2**17}))
+    tokens = jax.ShapeDtypeStruct((1, 4096), jnp.int32)
+    traced = jax.make_jaxpr(jax.value_and_grad(qwen.loss))(model, tokens, tokens)
+    assert largest_array(traced.jaxpr) == 4096 * 2**17 // 8
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"model": {}}, TypeError, "model is {}; it should be a Model"),
+        ({"tokens": np.zeros((1, 4))}, TypeError, "tokens has dtype float64"),
+        ({"targets": np.zeros((1, 3), int)}, ValueError, "targets has shape .* T = 4"),
+        ({"segment_ids": np.zeros((2, 4), int)}, ValueError, "segment_ids has shape"),
+        ({"recompute": "yes"}, TypeError, "recompute is 'yes'"),
+        ({"implementation": "cuda"}, ValueError, "implementation is 'cuda'"),
+    ],
+)
+def test_bad_input(change, error, message):
+    args = {"model": cases.model("qwen3_5"), "tokens": np.zeros((1, 4), int), "targets": np.zeros((1, 4), int)}
+    with pytest.raises(error, match=message):
+        jax.eval_shape(functools.partial(qwen.loss, **args | change))
