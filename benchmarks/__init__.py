@@ -10,6 +10,7 @@ SUITES = [
     "benchmarks.experts",
     "benchmarks.moba",
     "benchmarks.kv_formats",
+    "benchmarks.models",
     "benchmarks.other_shapes",
     "benchmarks.triton_kernels",
 ]

@@ -1,0 +1,131 @@
+"""Whole Qwen3.5 models with random weights: a decode step, a long prefill, and a loss with its gradients."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks.case import Case, Table
+from jaxkern import PagedKVCache, QuantizedWeight, qwen
+from jaxkern.qwen import layers, training
+from jaxkern.qwen.config import FULL, LINEAR
+
+CONTEXT, TOKENS, PAGE, PERIOD = 4096, 8192, 64, 4
+DECODE = Table(
+    "Whole models: decode",
+    f"One `qwen.step` for sequences of {CONTEXT:,} tokens, from token ids to logits, in place. Q4_K models have a Q6_K "
+    "head. The copy rate counts the weights that a step reads, keys and values once, and the delta state twice. The "
+    "XLA form checks the fifth layer's new state, which depends on every kind of layer.",
+)
+LONG = Table(
+    "Whole models: prefill and training",
+    f"One sequence of {TOKENS:,} tokens in bfloat16. Training is `qwen.loss` and its gradients, with no recomputation "
+    "or optimiser. TFLOP/s counts the matrices and causal attention, and not the delta rule.",
+)
+# Both sides round to bfloat16 in every layer, so these catch a broken model. The tests hold each operation closer.
+STATE_LIMIT, GRADIENT_LIMIT = 0.1, 0.2
+
+
+def _model(name: str, format: str | None) -> qwen.Model:
+    """Layers of a kind hold equal values, in separate memory, so that the program that makes them is small."""
+    config = qwen.Config.from_dict(qwen.PRESETS[f"Qwen3.5-{name}"])
+    model = qwen.init(jax.random.key(0), dataclasses.replace(config, layer_types=(LINEAR, FULL)), weight_format=format)
+    model = dataclasses.replace(model, layers=tuple(model.layers[kind == FULL] for kind in config.layer_types))
+    if format is not None:
+        head = jax.random.normal(jax.random.key(1), model.embedding.shape, jnp.bfloat16) * config.hidden_size**-0.5
+        field = "embedding" if model.head is None else "head"
+        model = dataclasses.replace(model, **{field: QuantizedWeight.quantize(head, "Q6_K")})  # type: ignore[arg-type]
+    return dataclasses.replace(model, config=config)
+
+
+def _tokens(model: qwen.Model, *shape: int) -> Array:
+    return jax.random.randint(jax.random.key(2), shape, 0, model.config.vocab_size)
+
+
+def _step_inputs(name: str, format: str | None, batch: int, new: int, length: int) -> tuple:
+    model, table = _model(name, format), jnp.arange(batch * length // PAGE).reshape(batch, -1)
+    noise = functools.cache(lambda shape, dtype: jax.random.normal(jax.random.key(3), shape, dtype))
+    state = jax.tree.map(lambda x: noise(x.shape, x.dtype), qwen.State.create(model, batch, table.size, PAGE))
+    rows = jnp.arange(batch + 1)
+    return model, state, _tokens(model, batch * new), rows * new, rows[:-1], table, jnp.full(batch, length)
+
+
+def _fifth_state(results: tuple) -> Array:
+    return results[1].layers[PERIOD].v_conv[:, -1]
+
+
+def _five_layers(model: qwen.Model, state: qwen.State, *indices: Array, **options: Any) -> Array:
+    start = dataclasses.replace(model, layers=model.layers[: PERIOD + 1]), qwen.State(state.layers[: PERIOD + 1])
+    return _fifth_state(qwen.step(*start, *indices, **options, implementation="xla"))
+
+
+def _training_inputs(name: str) -> tuple:
+    model = _model(name, None)
+    return model, *_tokens(model, 2, 1, TOKENS)
+
+
+def _first_gradient(model: qwen.Model, tokens: Array, targets: Array) -> Array:
+    """That of the first layer's output projection, by a scan over periods of layers, which compiles sooner."""
+    periods = [model.layers[i : i + PERIOD] for i in range(0, len(model.layers), PERIOD)]
+
+    def period(x: Array, weights: tuple) -> tuple[Array, None]:
+        for layer in weights:
+            x = training.run_layer(model.config, "xla", layer, x, jnp.arange(tokens.shape[1])[None], None)
+        return x, None
+
+    def loss(stacked: tuple) -> Array:
+        x, _ = lax.scan(jax.checkpoint(period), layers.embed(model, tokens), stacked)
+        logits = layers.unembed(layers.head(model), layers.rms_norm(model.config, x, model.norm), "xla")
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1).mean()
+
+    return jax.grad(loss)(jax.tree.map(lambda *xs: jnp.stack(xs), *periods))[0].mixer.out_proj[0]
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _decode_bytes(model: qwen.Model, state: qwen.State, tokens: Any, *_: Any) -> int:
+    c, experts = model.config, [layer.mlp.experts for layer in model.layers if isinstance(layer.mlp, qwen.MoE)]
+    unread = _bytes(experts) * (1 - c.num_experts_per_tok / c.num_experts) ** len(tokens) if experts else 0
+    pools = sum(_bytes(pool) * (1 if isinstance(pool, PagedKVCache) else 2) for pool in state.layers)
+    return _bytes((model.layers, layers.head(model))) - round(unread) + pools
+
+
+def _forward_flops(model: qwen.Model, with_head: bool) -> int:
+    """For a dense bfloat16 model, whose weights have as many bytes as a token takes operations."""
+    c = model.config
+    attention = 2 * TOKENS * c.num_attention_heads * c.head_dim * c.layer_types.count(FULL)
+    return TOKENS * (_bytes(model.layers) + with_head * _bytes(layers.head(model)) + attention)
+
+
+def cases() -> Iterator[Case]:
+    def step(key: str, table: Table, label: str, inputs: Any, longest: int, **more: Any) -> Case:
+        run, expected = (functools.partial(f, max_seqlen=longest) for f in (qwen.step, _five_layers))
+        more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1}
+        return Case(f"models/{key}", table, label, inputs, run, expected, STATE_LIMIT, **more)
+
+    # The last holds 69 GB of weights, so on an 80 GB card it needs XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.
+    rows = [("9B", "Q4_K", 1), ("9B", None, 1), ("0.8B", None, 1), ("9B", "Q4_K", 64), ("35B-A3B", "Q4_K", 1)]
+    for name, format, batch in [*rows, ("0.8B", "Q4_K", 1), ("35B-A3B", None, 1)]:
+        inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"
+        moved = _decode_bytes(*jax.eval_shape(inputs))
+        yield step(f"decode_{name}_{kind}_{batch}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved)
+
+    inputs = functools.partial(_step_inputs, "9B", None, 1, TOKENS, TOKENS)
+    flops = _forward_flops(jax.eval_shape(inputs)[0], with_head=False)
+    yield step("prefill_9B", LONG, "9B, prefill", inputs, TOKENS, flops=flops)
+
+    inputs = functools.partial(_training_inputs, "0.8B")
+    yield Case(
+        *("models/train_0.8B", LONG, "0.8B, loss and gradients", inputs, jax.value_and_grad(qwen.loss)),
+        expected=_first_gradient,
+        limit=GRADIENT_LIMIT,
+        select=lambda results: results[1].layers[0].mixer.out_proj,
+        flops=3 * _forward_flops(jax.eval_shape(inputs)[0], with_head=True),
+        calls=1,
+    )
