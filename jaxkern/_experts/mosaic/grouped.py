@@ -32,7 +32,7 @@ from jaxkern._experts.mosaic import pipeline
 from jaxkern._experts.mosaic.pipeline import BANDS, CONSUMERS, Piece, Source
 from jaxkern._experts.mosaic.stacks import Stack
 from jaxkern._experts.schedule import Groups, Tiles
-from jaxkern._gpu import fragments, lanes, launch, roles, rows, smem
+from jaxkern._gpu import cp_async, fragments, lanes, launch, roles, rows, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.tiles import SIZE
@@ -324,16 +324,16 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
                     x, dense = ring.at(ring.wait(item))
                 left = words or wgmma.Tile(dense.at[first_dense + plan.dense.index(band)], plan.transposed)
                 sums[band] = wgmma.start((left, right(x).T), onto=sums[band])
-                if packed and (part, band) == (plan.parts - 1, BANDS - 1):
-                    plgpu.commit_smem()
-                    refs.code_ring.release(step)
                 if packed and (part, band) == (0, 0):  # The next block's scales, from global memory.
                     ahead = jax.tree.map(functools.partial(jnp.where, n == steps - 1), following, tile)
                     scales = fetch_scales(ahead, jnp.where(n == steps - 1, 0, n + 1))
+                    cp_async.hold_order()
                 if packed or band == 0:  # The product before this one is done with its registers and its stage.
                     wgmma.wait(sums[1 - band], later=1)
                 if band == 0:
                     pl.when(part > 0 or n > 0)(functools.partial(ring.release, item - 1))
+            if packed:  # Every word of the codes has reached a product, so no read of them is under way.
+                refs.code_ring.release(step)
             return wgmma.carry(*sums), scales
 
         zeros = [wgmma.Pending(fragments.zeros(SIZE, plan.height))] * BANDS

@@ -58,7 +58,7 @@ def multiply(x: jax.Array, experts: jax.Array, stacks: Sequence[Stack]) -> jax.A
         def step(block: jax.Array, accs: list[jax.Array]) -> list[jax.Array]:
             at = lambda i: Cursor(own + i, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0)
             operands = [(stack.matrix, at(i)) for stack in refs.stacks for i in range(width)]
-            return warp_product.accumulate(accs, operands, refs.x, [x_row])
+            return warp_product.accumulate(accs, operands, refs.x, [x_row], eager=True)
 
         accs = lax.fori_loop(0, pl.cdiv(columns, BLOCK), step, [lanes.full(0, jnp.float32, 4)] * 2)
         rows = [warps.from_lane(members, (lane & 3) * 2 + odd) for odd in range(2)]

@@ -42,7 +42,9 @@ def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack) -> jax.Ar
             may_overrun = gate.columns % (warpgroups * lanes.WARPS * BLOCK) > 0
             at = Cursor(lanes.full(expert * tiles + tile, jnp.int32), block, lane, gate.columns, may_overrun)
             token = lanes.full(launch.divide(pick, top)[0], jnp.int32)
-            return warp_product.accumulate(accs, [(refs.gate.matrix, at), (refs.up.matrix, at)], refs.x, [token])
+            return warp_product.accumulate(
+                accs, [(refs.gate.matrix, at), (refs.up.matrix, at)], refs.x, [token], eager=True
+            )
 
         @pl.when((expert >= 0) & (expert < gate.experts))
         def _() -> None:
@@ -77,7 +79,7 @@ def project_and_combine(h: jax.Array, experts: jax.Array, weights: jax.Array, do
             # A block past the last column reads no codes.
             own, block = jnp.where(named, expert, 0) * tiles + tile, jnp.where(named, block, blocks)
             at = Cursor(own, block, lane, down.columns, may_overrun=True)
-            (term,) = warp_product.accumulate([_zeros()], [(refs.down.matrix, at)], refs.h, [pick])
+            (term,) = warp_product.accumulate([_zeros()], [(refs.down.matrix, at)], refs.h, [pick], eager=True)
             return [accs[0] + lanes.stack([jnp.where(named, weight * x, 0) for x in lanes.columns(term)])]
 
         _sum_and_store(refs, step, top * blocks, lambda y: y, token, tile)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import lanes, warps
+from jaxkern._gpu import cp_async, lanes, warps
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
 from jaxkern._weights.weight import Weight, stored
@@ -19,16 +19,24 @@ SHARE = 4 * lanes.THREADS  # The floats in a warpgroup's accumulator.
 
 
 def accumulate(
-    accs: Sequence[jax.Array], blocks: Sequence[tuple[Weight, Cursor]], x_ref: Any, x_rows: Sequence[jax.Array]
+    accs: Sequence[jax.Array],
+    blocks: Sequence[tuple[Weight, Cursor]],
+    x_ref: Any,
+    x_rows: Sequence[jax.Array],
+    *,
+    eager: bool = False,
 ) -> list[jax.Array]:
     """Adds each weight's block times each panel of x to an accumulator, weight by weight.
 
     The cursors differ only in their tiles. A panel is given as the row that each thread reads.
+    `eager` starts every load before any arithmetic. Left to itself, ptxas saves registers by starting some late.
     """
     formats, at = [stored(weight) for weight, _ in blocks], blocks[0][1]
     fetched = [codec.fetch(refs, own) for (codec, refs), (_, own) in zip(formats, blocks, strict=True)]
     column = at.column
     xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, at.has_step(s)) for row in x_rows] for s in range(STEPS)]
+    if eager:
+        cp_async.hold_order()
     fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
     for x, *weights in zip(xs, *fragments, strict=True):
         operands = zip(accs, itertools.product(weights, x), strict=True)
