@@ -185,6 +185,11 @@ def multiply(a: jax.Array, b: jax.Array, dtype: DTypeLike, plus: jax.Array | Non
     return elementwise(f"fma.rn.{ptx.type_name(dtype)}x2 $0, $1, $2, $3;", jnp.uint32, a, b, plus)
 
 
+def multiply_subnormal(bytes_: jax.Array, b: jax.Array, plus: jax.Array) -> jax.Array:
+    """Packed bfloat16 `n·2⁻¹³³·b + plus`, rounded once, where each half of `bytes_` is an integer `n` below 256."""
+    return multiply(bytes_, b, jnp.bfloat16, plus)
+
+
 def fused_multiply_add(a: jax.Array, b: jax.Array, plus: jax.Array) -> jax.Array:
     """`a·b + plus` in float32, rounded once. The compiler may or may not fuse the plain expression."""
     return elementwise("fma.rn.f32 $0, $1, $2, $3;", jnp.float32, a, b, plus)

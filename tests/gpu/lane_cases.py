@@ -31,6 +31,11 @@ on_words("lanes.widen_fp8", lambda a, b, c: [lanes.widen_fp8(a & np.uint32(0xFEF
 on_words("lanes.subtract", lambda a, b, c: [lanes.subtract(a, c, dtype) for dtype in HALVES], pairs)
 on_words("lanes.multiply", lambda a, b, c: [lanes.multiply(a, c, t, x) for t in HALVES for x in (None, b)], pairs)
 on_words("lanes.fused_multiply_add", lambda a, b, c: [lanes.fused_multiply_add(a, b, c)], floats)
+on_words(
+    "lanes.multiply_subnormal",  # The factors lie between 2¹²¹ and 2¹²⁵, so the products are near 1.
+    lambda a, b, c: [lanes.multiply_subnormal(a & 0x00C300C3, b & 0x01FF01FF | 0x7C007C00, c)],
+    pairs,
+)
 on_words("warps.shuffle_xor", lambda a, b, c: [warps.shuffle_xor(a, distance) for distance in (1, 6, 16)], floats)
 on_words("warps.from_quad", lambda a, b, c: [warps.from_quad(a, member) for member in range(4)])
 on_words("warps.from_pair", lambda a, b, c: [warps.from_pair(a, member) for member in range(2)])

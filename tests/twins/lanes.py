@@ -134,6 +134,14 @@ def multiply(a, b, dtype, plus=None):
     return _words(sum(rest, a * b).astype(dtype))
 
 
+def multiply_subnormal(bytes_, b, plus):
+    """XLA takes a subnormal for 0."""
+    bytes_, b, plus = _broadcast(bytes_, b, plus)
+    b, plus = (_halves(w, jnp.bfloat16).astype(F32) for w in (b, plus))
+    small = lax.optimization_barrier(_halves(bytes_, jnp.uint16).astype(F32) * 2.0**-120)
+    return _words((lax.optimization_barrier(small * b) * 2.0**-13 + plus).astype(jnp.bfloat16))
+
+
 def fused_multiply_add(a, b, plus):
     a, b, plus = _broadcast(a, b, plus)
     return on_host(lambda a, b, plus: (a.astype(np.float64) * b + plus).astype(np.float32), a.shape, F32, a, b, plus)

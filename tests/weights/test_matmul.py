@@ -210,6 +210,7 @@ def test_sharded_rows_and_outputs(explicit):
         ("INT4", 2, 40, 2176),
         ("INT4_ZP", 9, 16, 2176),
         on_gpu("INT4_ZP", 8, 1000, 128),
+        on_gpu("Q2_K", 3, 1000, 2304),
         on_gpu("Q3_K", 5, 1000, 5376),
         on_gpu("Q5_K", 9, 1000, 5376),
     ],

@@ -87,6 +87,12 @@ class Quantized(Format, Protocol):
     def fetch_scales(self, refs: Sequence[Any], at: Cursor) -> Any:
         """In a kernel: loads what the other arrays hold for each warp's block."""
 
+    def shrinkage(self, dtype: DTypeLike) -> float:
+        """A power of two, usually 1."""
+
+    def unpack_shrunk(self, fetched: Any, dtype: DTypeLike) -> Fragments:
+        """What `unpack` gives, divided by `shrinkage`. It may be quicker, for a kernel that can scale its sums back."""
+
 
 class Scalable(Quantized, Protocol):
     """A GGUF type, which may come with one more scale."""
@@ -103,6 +109,12 @@ class Coded:
     @property
     def scale_run(self) -> int:
         return layout.STEP
+
+    def shrinkage(self, dtype: DTypeLike) -> float:
+        return 1.0
+
+    def unpack_shrunk(self: Quantized, fetched: Any, dtype: DTypeLike) -> Fragments:
+        return self.unpack(fetched, dtype)
 
     def fetch(self: Quantized, refs: Sequence[Any], at: Cursor) -> tuple[list[jax.Array], Any]:
         scales = self.fetch_scales(refs, at)
@@ -164,16 +176,16 @@ def signed_byte(words: jax.Array, index: int) -> jax.Array:
     return (words.astype(jnp.int32) << 24 - 8 * index >> 24).astype(jnp.float32)
 
 
-def biased(value: int, dtype: DTypeLike, at: int = 0) -> jax.Array:
-    """`bias + value` in both halves of a word, where `bias` is the float whose bit `at` is worth 1.
+def biased(value: int, dtype: DTypeLike) -> jax.Array:
+    """`bias + value` in both halves of a word, where `bias` is the float whose last bit is worth 1.
 
     Setting a code's bits in the bias converts it to a float, and subtracting this removes the bias exactly.
     """
-    return lanes.full(np.uint32(bias_word(dtype, at) + (value << at) * 0x10001), jnp.uint32)
+    return lanes.full(np.uint32(bias_word(dtype) + value * 0x10001), jnp.uint32)
 
 
-def bias_word(dtype: DTypeLike, at: int = 0) -> int:
-    return int(np.array(2 ** jnp.finfo(dtype).nmant >> at, dtype).view(np.uint16)) * 0x10001
+def bias_word(dtype: DTypeLike) -> int:
+    return int(np.array(2 ** jnp.finfo(dtype).nmant, dtype).view(np.uint16)) * 0x10001
 
 
 def code_values(words: Sequence[jax.Array], bits: int, code: int, zero: jax.Array, dtype: DTypeLike) -> jax.Array:

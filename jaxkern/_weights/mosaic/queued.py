@@ -75,7 +75,8 @@ def multiply(
             if which == 0:
                 xs = [[smem.load(scratch, place(own, s * STEP // 2), 16) for own in x_words] for s in range(STEPS)]
             words = [smem.load(scratch, code_place(which, word), 16) for word in range(weight.codec.bits)]
-            for x, (top, bottom) in zip(xs, weight.codec.unpack((words, scales[which]), x_ref.dtype), strict=True):
+            fragments = weight.codec.unpack_shrunk((words, scales[which]), x_ref.dtype)
+            for x, (top, bottom) in zip(xs, fragments, strict=True):
                 for i, panel in enumerate(x, which * plan.panels):
                     accs[i] = warps.mma(accs[i], top, bottom, panel, x_ref.dtype)
             if which == 0:
@@ -87,4 +88,5 @@ def multiply(
     zeros = [lanes.full(0, jnp.float32, 4)] * (2 * plan.panels)
     _, splits = lax.fori_loop(0, turns, turn, (scales, [zeros] * plan.splits))
     cp_async.wait(0)
-    return [sum(rest, first) for first, *rest in zip(*splits, strict=True)]
+    factors = [weight.codec.shrinkage(x_ref.dtype) for weight in weights for _ in range(plan.panels)]
+    return [sum(rest, first) * factor for factor, first, *rest in zip(factors, *splits, strict=True)]
