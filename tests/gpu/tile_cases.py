@@ -219,25 +219,20 @@ def _(r):
         r.outs[n, :, : terms[0][1].shape[1]] = wgmma.product(*terms)
 
 
-def _overwritten_after(wait):
-    """The operand of a long chain of products is cleared as soon as `wait` returns."""
-
-    def body(r):
+@case("wgmma.wait+wgmma.finish", x=exact(256, 64), s=tiles.shared(dtype=BF16, rows=256), ready=READY)
+def _(r):
+    """An operand of a long chain of wide products is cleared as soon as the wait returns."""
+    results, head, tail = [], r.s.at[pl.ds(0, 64)], r.s.at[pl.ds(192, 64)]
+    for wait, later in ((wgmma.wait, 0), (wgmma.finish, 1)):
         fill(r.ready, (r.x, r.s))
-        terms = [(Tile(r.s.at[0]), Tile(r.s.at[1]))] * 16
-        first, second = wgmma.start(*terms), wgmma.start((Tile(r.s.at[0]), Tile(r.s.at[0])))
-        wait(first, later=1)
+        products = [wgmma.start(*[(Tile(head), Tile(r.s).T)] * 4)]
+        products += [wgmma.start((Tile(head), Tile(head))) for _ in range(later)]
+        wait(products[0], later=later)
         roles.synchronize()
-        tiles.store(r.s.at[1], tiles.zeros())
+        tiles.store(tail, tiles.zeros())
+        results += [x.sum(1) for x in wgmma.finish(*products)]
         plgpu.commit_smem()
-        return wgmma.finish(first, second)
-
-    return body
-
-
-for name in ("wait", "finish"):
-    body = _overwritten_after(lambda *args, name=name, **options: getattr(wgmma, name)(*args, **options))
-    case(f"wgmma.{name}", x=exact(2, 64, 64), s=tiles.shared(2, dtype=BF16), ready=READY)(body)
+    return results
 
 
 @case(
