@@ -86,12 +86,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, default=Path("benchmarks.json"), help="rewritten after each measurement")
     parser.add_argument("--only", action="append", metavar="LIBRARY", help=f"such as {OURS} or FLA; may be repeated")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile at once")
-    parser.add_argument("--patience", type=float, default=600, help="seconds after which a case counts as hung")
+    parser.add_argument("--patience", type=float, default=600, help="seconds to compile a case; a fifth to time it")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="compile now, and time once this file exists")
     options = parser.parse_args(argv)
     if options.jobs < 1 or not options.patience > 0:
         parser.error("--jobs and --patience should be positive")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
     entries = [e for suite in SUITES for case in catalog.cases(suite).values() for e in runner.entries(suite, case)]
     names = list(dict.fromkeys(entry.case.name for entry in entries))

@@ -109,7 +109,7 @@ def cases() -> Iterator[Case]:
         more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1}
         return Case(f"models/{key}", table, label, inputs, run, expected, STATE_LIMIT, **more)
 
-    # The last holds 69 GB of weights, so on an 80 GB card it needs XLA_PYTHON_CLIENT_MEM_FRACTION=0.95.
+    # The last holds 69 GB of weights, so it needs an 80 GB card to itself.
     rows = [("9B", "Q4_K", 1), ("9B", None, 1), ("0.8B", None, 1), ("9B", "Q4_K", 64), ("35B-A3B", "Q4_K", 1)]
     for name, format, batch in [*rows, ("0.8B", "Q4_K", 1), ("35B-A3B", None, 1)]:
         inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"

@@ -10,10 +10,10 @@ from typing import Any
 
 
 class Process:
-    """`python -m module`, with this process's import path. It is killed if an answer takes over `patience` seconds."""
+    """`python -m module`, with this process's import path."""
 
-    def __init__(self, module: str, patience: float) -> None:
-        self.module, self.patience = module, patience
+    def __init__(self, module: str) -> None:
+        self.module = module
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         command, pipe = [sys.executable, "-P", "-m", module], subprocess.PIPE
         self.child: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, env=environment)
@@ -22,9 +22,9 @@ class Process:
     def alive(self) -> bool:
         return self.child.poll() is None
 
-    def ask(self, args: tuple, stage: str) -> dict[str, Any]:
-        """The answer, or a `failure` if the process ends first."""
-        start, timer = time.monotonic(), threading.Timer(self.patience, self.child.kill)
+    def ask(self, args: tuple, stage: str, patience: float) -> dict[str, Any]:
+        """The answer, or a `failure` if the process ends first. It is killed after `patience` seconds."""
+        start, timer = time.monotonic(), threading.Timer(patience, self.child.kill)
         timer.daemon = True
         timer.start()
         try:
@@ -36,8 +36,8 @@ class Process:
             timer.cancel()
         if reply.endswith(b"\n"):
             return json.loads(reply)
-        status, late = self.child.wait(), time.monotonic() - start >= self.patience
-        cause = f"gave no answer in {self.patience:g} s" if late else f"ended with status {status}"
+        status, late = self.child.wait(), time.monotonic() - start >= patience
+        cause = f"gave no answer in {patience:g} s" if late else f"ended with status {status}"
         return {"failure": f"{self.module} {cause}, at the {stage} stage"}
 
     def close(self) -> None:

@@ -104,11 +104,14 @@ class Program:
         with dispatch.recording() as choices:
             lowered = in_turn(f).lower(*split([harness.shapes] * harness.calls, self.donate))
         self.compiled = lowered.compile()
+        memory = self.compiled.memory_analysis()
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         self.facts = {
             "calls": harness.calls,
             "implementations": sorted({choice.implementation for choice in choices}),
             "compile_s": round(time.perf_counter() - start, 2),
-            "temp_bytes": self.compiled.memory_analysis().temp_size_in_bytes,
+            "temp_bytes": memory.temp_size_in_bytes,
+            "peak_bytes": held + memory.temp_size_in_bytes,
         }
         self._check = harness.checker(_shapes(self.compiled.out_info[-1]))
 

@@ -62,7 +62,7 @@ class _Round:
         for entry in entries:
             if self.closed or not process.alive:
                 return
-            answer = process.ask(entry.script.args, stage)
+            answer = process.ask(entry.script.args, stage, self.patience / (1 if stage == "compile" else 5))
             if stage == "profile" and "failure" in answer:  # The host's time still stands.
                 answer = {"profile_failure": answer["failure"]}
             elif "error" in answer and not answer["error"] <= entry.case.limit:
@@ -73,7 +73,7 @@ class _Round:
             self.record(entry, stage)
 
     def _start(self, module: str) -> Process:
-        self.held[process := Process(module, self.patience)] = []
+        self.held[process := Process(module)] = []
         return process
 
     def _compile_groups(self) -> None:
@@ -95,10 +95,13 @@ class _Round:
         pool.shutdown()
 
     def time(self) -> None:
-        for process, held in self.held.items():
+        # JAX's allocator gives no memory back until its process ends. So the process that needs most goes last, and
+        # each starts with its largest entry, whose memory then serves the others.
+        peak = lambda entry: entry.result.get("peak_bytes", 0)
+        for process, held in sorted(self.held.items(), key=lambda item: max(map(peak, item[1]), default=0)):
             for stage in ("time", "profile"):
-                self._ask(process, stage, list(held))
-            process.close()  # JAX's allocator gives no memory back before then.
+                self._ask(process, stage, sorted(held, key=peak, reverse=True))
+            process.close()
 
     def close(self) -> None:
         self.closed = True
@@ -118,7 +121,7 @@ def run(
 
     Args:
         jobs: processes that compile at once.
-        patience: the seconds that one entry may take over one stage.
+        patience: the seconds that one entry may take to compile. Each later stage gets a fifth of them.
         compiled: called before timing starts, which waits for it.
         record: called, from any thread, with an entry and the stage that it has just passed or failed.
     """

@@ -3,7 +3,6 @@
 import collections
 import functools
 import re
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +12,12 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks import clock
 
-PROFILED_STEPS = 3
+PROFILED_STEPS = 2
 COPY_BYTES = 1 << 30
 
 
-class _AsIs:
-    """Looks jitted to JAX's profiler, which would otherwise trace the step."""
+class _Steps:
+    """A few steps. It looks jitted to JAX's profiler, which would otherwise trace them."""
 
     lower = trace = NotImplemented
 
@@ -26,7 +25,8 @@ class _AsIs:
         self.step = step
 
     def __call__(self) -> None:
-        jax.block_until_ready(self.step())
+        for _ in range(PROFILED_STEPS):
+            jax.block_until_ready(self.step())
 
 
 def kernel_times(step: Callable[[], Any], calls: int) -> dict[str, Any]:
@@ -34,12 +34,12 @@ def kernel_times(step: Callable[[], Any], calls: int) -> dict[str, Any]:
 
     CUPTI stays attached and slows this process's launches, so read the host's clock first.
     """
-    steps = profiler.Cupti(finalize=False).measure(_AsIs(step), aggregate=False, iterations=PROFILED_STEPS)()[1]
-    kinds = collections.defaultdict(list)
-    for launch in zip(*steps, strict=True):
-        kinds[re.sub(r"(_\d+)+$", "", launch[0][0])[:80]].append(statistics.median(ms for _, ms in launch) * 1e3)
-    kernels = {kind: {"launches": len(us) / calls, "us": round(sum(us) / calls, 2)} for kind, us in kinds.items()}
-    return {"kernel_us": round(sum(map(sum, kinds.values())) / calls, 2), "kernels": kernels}
+    launches = profiler.Cupti(finalize=False).measure(_Steps(step), aggregate=False)()[1]
+    kinds, count = collections.defaultdict(list), calls * PROFILED_STEPS
+    for name, ms in launches:  # By name: their order may differ from one step to the next.
+        kinds[re.sub(r"(_\d+)+$", "", name)[:80]].append(ms * 1e3)
+    kernels = {kind: {"launches": len(us) / count, "us": round(sum(us) / count, 2)} for kind, us in kinds.items()}
+    return {"kernel_us": round(sum(map(sum, kinds.values())) / count, 2), "kernels": kernels}
 
 
 def copy_rate() -> float:

@@ -57,7 +57,7 @@ def answer(action, when, stage):
     print("noise")
     if stage == when:
         {"crash": lambda: os._exit(3), "hang": lambda: time.sleep(60)}[action]()
-    return {"compile": {"pid": os.getpid()}, "time": {"us": 1, "error": 0}, "profile": {"kernel_us": 1}}[stage]
+    return {"compile": {"peak_bytes": len(action)}, "time": {"us": 1, "error": 0}, "profile": {"kernel_us": 1}}[stage]
 
 serve(answer)
 """
@@ -111,7 +111,7 @@ def test_a_wrong_or_broken_case_gets_no_time_and_stops_nothing(monkeypatch, tmp_
     [
         ("crash", "compile", "ended with status 3, at the compile stage"),
         ("crash", "time", "ended with status 3, at the time stage"),
-        ("hang", "time", "gave no answer in 3 s, at the time stage"),
+        ("hang", "time", "gave no answer in 2 s, at the time stage"),
         ("crash", "profile", None),
     ],
 )
@@ -119,12 +119,24 @@ def test_a_process_that_dies_or_hangs_costs_one_entry(monkeypatch, tmp_path, act
     (tmp_path / "toy_peer.py").write_text(TOY_PEER)
     monkeypatch.syspath_prepend(tmp_path)
     entries = [runner.Entry(DOUBLE, "Toy", Script("toy_peer", "toy_peer", (action, at))) for at in ("", stage, "")]
-    events, patience = [], 3 if action == "hang" else 60
+    events, patience = [], 10 if action == "hang" else 60
     hooks = {"compiled": lambda: events.append("quiet"), "record": lambda _, stage: events.append(stage)}
     runner.run(entries, jobs=2, patience=patience, **hooks)
     assert [entry.result.get("us") for entry in entries] == [1, None if message else 1, 1]
     assert entries[1].result.get("failure") == (message and f"toy_peer {message}")
     assert ("compile", "time") not in itertools.pairwise(events)
+
+
+def test_the_process_that_needs_most_memory_goes_last(monkeypatch, tmp_path):
+    (tmp_path / "toy_peer.py").write_text(TOY_PEER)
+    monkeypatch.syspath_prepend(tmp_path)
+    scripts = [
+        Script("toy_peer", "toy_peer", ("x" * size, ""), group) for group, size in zip("aab", (1, 3, 2), strict=True)
+    ]
+    timed = []
+    record = lambda entry, stage: stage == "time" and timed.append(entry.result["peak_bytes"])
+    runner.run([runner.Entry(DOUBLE, "Toy", s) for s in scripts], jobs=1, patience=60, compiled=list, record=record)
+    assert timed == [2, 3, 1]
 
 
 def test_the_clock_divides_a_burst_among_its_calls(monkeypatch):
@@ -136,8 +148,8 @@ def test_the_clock_divides_a_burst_among_its_calls(monkeypatch):
 
 
 def test_kernel_times_are_for_one_call(monkeypatch):
-    steps = [[("ours", ms), ("fusion_1", 0.001), ("ours", ms), ("fusion_2", 0.003)] for ms in (0.5, 0.01, 0.009)]
-    monkeypatch.setattr(timing.profiler.Cupti, "measure", lambda *_, **__: lambda: (None, steps))
+    step = [("ours", 0.011), ("fusion_1", 0.001), ("ours", 0.009), ("fusion_2", 0.003)]
+    monkeypatch.setattr(timing.profiler.Cupti, "measure", lambda *_, **__: lambda: (None, step + step[::-1]))
     kernels = {"ours": {"launches": 1, "us": 10}, "fusion": {"launches": 1, "us": 2}}
     assert timing.kernel_times(None, 2) == {"kernel_us": 12, "kernels": kernels}
 
