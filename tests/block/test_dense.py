@@ -88,7 +88,10 @@ def test_options(implementation):
 @pytest.mark.parametrize("adapted", [on_gpu(()), ("q_proj", "b_proj", "out_proj")], ids=["bare", "lora"])
 def test_quantized_parts(implementation, adapted):
     dtype = cases.setting(implementation)[1]
-    p, x, _ = cases.inputs((128, 2, 4, 64, 32), dtype, (2,), 3, **(cases.OTHER_GATES if adapted else {}))
+    # The gradient of `b_proj` sums one number for each token and head. Over only a few tokens, the rounding of bfloat16
+    # activations does not average out of it, in XLA either, with or without an adapter.
+    tokens, gates = (12, cases.OTHER_GATES) if adapted else (3, {})
+    p, x, _ = cases.inputs((128, 2, 4, 64, 32), dtype, (2,), tokens, **gates)
     formats = {"q_proj": "INT4", "v_proj": "FP8", "a_proj": "Q8_0", "out_proj": "Q8_0"}
     p = dataclasses.replace(
         p, tiled_out=True, **{k: samples.weight(f, *getattr(p, k).shape) for k, f in formats.items()}
