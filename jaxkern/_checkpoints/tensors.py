@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors, and refuses those that nothing applied."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxkern._checkpoints import rows, schemes
+from jaxkern._checkpoints.schemes import scales
+from jaxkern._checkpoints.schemes.fp8 import Fp8
 from jaxkern._checkpoints.schemes.module import ACTIVATION_SCALES, Module, refuse_bare_codes
 from jaxkern._checkpoints.settings import listing, unaccounted
 from jaxkern._common import checks
@@ -126,6 +129,14 @@ class _Ledger:
         return schemes.of(self.config)
 
     def repack(self, module: Module) -> QuantizedWeight:
-        weight = schemes.read(self.scheme, module)
+        try:
+            scheme = self.scheme
+        except ValueError as refusal:
+            # Release 0.1.0 read FP8 with a scale for each row whatever wrote it, and programs rely on that.
+            if not ("weight_scale" in module and "weight" in module and module.read("weight").dtype == "float8_e4m3fn"):
+                raise
+            warnings.warn(f"{refusal}. Its FP8 matrices are read as codes times scales, unchecked", stacklevel=2)
+            scheme = Fp8([scales.ROW])
+        weight = schemes.read(scheme, module)
         self.read.update(module.used)
         return weight

@@ -63,6 +63,17 @@ def test_a_tensor_or_setting_that_the_block_lacks_is_refused_by_name(model):
         from_hf(config | harmless, tensors | {MIXER + "out_proj.W_q": one})
 
 
+def test_fp8_rows_from_an_unknown_quantiser_still_load_with_a_warning():
+    """As they did in release 0.1.0, which never looked at the quantiser's name."""
+    config, tensors, _, _ = stored("qwen3_5")
+    name = MIXER + "out_proj.weight"
+    codes, scales = tensors[name].astype(jnp.float8_e4m3fn), np.full((len(tensors[name]), 1), 0.5, np.float32)
+    config, raw = config | {"quantization_config": {"quant_method": "quark"}}, {name: codes, name + "_scale": scales}
+    with pytest.warns(UserWarning, match="quark"):
+        params = GatedDeltaNetParams.from_hf(config, tensors | raw, PREFIX)
+    np.testing.assert_array_equal(params.out_proj.dequantize(), codes.astype(np.float32) / 2)
+
+
 def _block_fp8(rng, module, rows, columns):
     codes, scales = rng.standard_normal((rows, columns)).astype(jnp.float8_e4m3fn), rng.random((rows // 16, 2), "f4")
     dense = codes.astype(np.float32) * scales.repeat(16, 0).repeat(16, 1)
