@@ -39,6 +39,8 @@ HEADLINES = [
         "weights/matmul/Q4_K/1_rows",
         ("XLA in bfloat16", "weights/matmul/bfloat16/1_rows", "XLA"),
     ),
+    Headline("Routed experts", "4,096 tokens, 8 of 256; peers make only the products", "experts/4096_tokens/bfloat16"),
+    Headline("… in Q4_K", "One token", "experts/1_token/Q4_K"),
 ]
 
 

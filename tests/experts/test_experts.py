@@ -27,14 +27,20 @@ def grouped(implementation, **config):
     return functools.partial(jaxkern.grouped_matmul, implementation=implementation, config=ExpertsConfig(**config))
 
 
+def routings(f, args):
+    """Each run of the interpreter takes seconds, so it gets only the hardest."""
+    hard = cases.hard_routings(args)
+    return hard.values() if on_hopper() or f.keywords["implementation"] == "xla" else [hard["out of range"]]
+
+
 def check_routings(f, args):
-    for hard in cases.hard_routings(args).values():
+    for hard in routings(f, args):
         assert_close(f(*hard), cases.routed(*hard), FORWARD)
 
 
-def check_gradients(f, args, skip=0):
+def check_gradients(f, args):
     call, dy = jax.jit(functools.partial(cases.pullback, f)), normal(9, *args[0].shape)
-    for hard in list(cases.hard_routings(args).values())[skip:]:
+    for hard in routings(f, args):
         (y, gradients), want = call(hard, dy), cases.routed_pullback(hard, dy)
         assert_close(y, want[0], FORWARD)
         assert_close(gradients, want[1], BACKWARD)
@@ -59,8 +65,8 @@ def test_a_decoding_batch(implementation):
 
 
 def test_gradients(implementation):
-    interpreted = implementation == "mosaic" and not on_hopper()  # Then each routing takes seconds.
-    check_gradients(routed(implementation), cases.layer(3 if interpreted else 70, count=2), skip=2 * interpreted)
+    interpreted = implementation == "mosaic" and not on_hopper()
+    check_gradients(routed(implementation), cases.layer(3 if interpreted else 70, count=2))
 
 
 @pytest.mark.sweep

@@ -11,19 +11,12 @@ from jax.sharding import PartitionSpec as P
 import jaxkern
 from reference import experts as reference
 from tests.experts import cases
-from tests.helpers import assert_close, limit
+from tests.helpers import assert_close, limit, run_example
 from tests.weights.cases import normal
 
 routed = functools.partial(jaxkern.routed_experts, implementation="xla")
 grouped = functools.partial(jaxkern.grouped_matmul, implementation="xla")
 ODD = {"hidden": 10, "inner": 7, "dtype": "float32"}
-
-
-def test_float32_at_odd_sizes():
-    args, dy = cases.layer(40, top=3, **ODD), normal(9, 40, 10, dtype="float32")
-    assert_close(
-        jax.jit(lambda *a: cases.pullback(routed, a, dy))(*args), cases.routed_pullback(args, dy), limit("float32")
-    )
 
 
 def test_forward_mode_and_second_derivatives():
@@ -38,7 +31,7 @@ def test_forward_mode_and_second_derivatives():
     assert_close(got, want, limit("float32", gradient=True))
 
 
-def test_gradient_of_a_vmap():
+def test_gradient_of_a_vmap_in_float32_at_odd_sizes():
     args, dy = cases.layer(40, top=3, **ODD), normal(9, 40, 10, dtype="float32")
 
     def mapped(*args):
@@ -87,3 +80,7 @@ class TestMeshes:
         with jax.set_mesh(jax.make_mesh((4,), ("expert",))):
             got = grouped(args[0], *jax.device_put(args[1:], P("expert")))
         assert_close(got, want, limit("bfloat16"))
+
+
+def test_the_manuals_example():
+    assert run_example("docs/experts.md")["y"].shape == (10, 128)
