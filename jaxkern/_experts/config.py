@@ -5,7 +5,7 @@ from typing import Literal
 
 type Path = Literal["split_k", "panels", "sorted"]
 
-_CHOICES = {"path": ("split_k", "panels", "sorted"), "rows": (64, 128)}
+_CHOICES = {"path": ("split_k", "panels", "sorted"), "rows": (64, 128, 192)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,7 @@ class ExpertsConfig:
     Attributes:
         path: the kernels of a `routed_experts` that is not differentiated. "split_k" takes each pick on its own,
             "panels" up to 8 picks of one expert together (for at most 1,024 picks), and "sorted" all of them.
-        rows: how many rows of one group (64 or 128) a tile of the grouped product has.
+        rows: how many rows of one group a tile of the grouped product has: 64, 128, or for dense weights 192.
     """
 
     path: Path | None = None

@@ -31,6 +31,8 @@ from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.projection import swiglu
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
+_HEIGHTS = 64, 128, 192  # The last leaves no registers for unpacking.
+
 
 def obstacles(x: jax.Array, stacks: Sequence[AnyWeight], *others: jax.Array) -> list[str | None]:
     """Why the kernels cannot take a call."""
@@ -56,9 +58,13 @@ def _path(tokens: int, top: int, count: int, config: ExpertsConfig) -> Path:
     return "panels" if picks <= min(4 * count, panels.MAX_PICKS) else "sorted"
 
 
-def _tiles(groups: Groups, rows: int, config: ExpertsConfig) -> Tiles:
-    count = len(groups.starts)
-    height = config.rows or (SIZE if 4 * rows <= 3 * SIZE * count else 2 * SIZE)  # Low while most groups fit one tile.
+def _tiles(groups: Groups, rows: int, stacks: Sequence[Weight], config: ExpertsConfig) -> Tiles:
+    """The lowest tiles that hold nearly any group whole under even routing, since a second reads the expert again."""
+    count, is_dense = len(groups.starts), not any(isinstance(w, QuantizedWeight) for w in stacks)
+    heights, mean = _HEIGHTS if is_dense else _HEIGHTS[:2], rows / count
+    if config.rows not in (None, *heights):
+        raise ValueError(f"config.rows is {config.rows}; with a quantised weight it should be at most {heights[-1]}")
+    height = config.rows or next((height for height in heights if mean + 2 * mean**0.5 <= height), _HEIGHTS[1])
     return schedule.tiles_of(groups, schedule.most_tiles(rows, count, height), height)
 
 
@@ -75,12 +81,12 @@ def routed_forward(
     path = "sorted" if keep else _path(len(x), top, count, config)
     gate, up, down = (_operand(w, x.dtype) if path == "sorted" else Stack.of(w) for w in stacks)
     if path == "split_k":
-        return [split_k.project_and_combine(split_k.activate(x, experts, gate, up), experts, weights, down)]
+        return [split_k.project_and_combine(split_k.activate(x, experts, gate, up, down), experts, weights, down)]
     if path == "panels":
         results = panels.multiply(panels.multiply(x, experts, [gate, up]), experts, [down])
         return [combine.combine(results, experts, weights, experts=count)]
     order, rows, groups = sort.route(experts, count)
-    tiles = _tiles(groups, experts.size, config)
+    tiles = _tiles(groups, experts.size, stacks, config)
     h, *kept = grouped.activate(Source(x, order, top), gate, up, tiles, keep=keep)
     return [combine.combine(grouped.multiply(Source(h), down, tiles), rows, weights), *kept]
 
@@ -99,7 +105,7 @@ def routed_backward(
     Sorting again gives the same rows. Those of picks that name no expert hold anything, and reach no result.
     """
     (order, rows, groups), top = sort.route(experts, stacks[0].shape[0]), experts.shape[1]
-    tiles, (gate, up, down) = _tiles(groups, experts.size, config), (_operand(w, x.dtype) for w in stacks)
+    tiles, (gate, up, down) = _tiles(groups, experts.size, stacks, config), (_operand(w, x.dtype) for w in stacks)
     xs, dys = Source(x, order, top), Source(dy, order, top)
 
     dh = grouped.multiply_transposed([(dys, down)], tiles).astype(jnp.float32)
@@ -118,9 +124,10 @@ def routed_backward(
 
 
 def grouped_forward(config: ExpertsConfig, x: jax.Array, w: Weight, groups: Groups, *, keep: bool) -> tuple[jax.Array]:
-    return (grouped.multiply(Source(x), _operand(w, x.dtype), _tiles(groups, len(x), config), rest=groups),)
+    return (grouped.multiply(Source(x), _operand(w, x.dtype), _tiles(groups, len(x), [w], config), rest=groups),)
 
 
 def grouped_backward(config: ExpertsConfig, x: jax.Array, w: Weight, groups: Groups, dy: jax.Array) -> tuple[Any, Any]:
-    dx = grouped.multiply_transposed([(Source(dy), _operand(w, x.dtype))], _tiles(groups, len(x), config), rest=groups)
+    tiles = _tiles(groups, len(x), [w], config)
+    dx = grouped.multiply_transposed([(Source(dy), _operand(w, x.dtype))], tiles, rest=groups)
     return dx, None if isinstance(w, QuantizedWeight) else outer.multiply(dy, Source(x), groups)

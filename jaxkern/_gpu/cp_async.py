@@ -40,6 +40,14 @@ def wait(later: int = 0, *, warpgroup: bool = False) -> None:
     plgpu.commit_smem() if warpgroup else warps.synchronize()
 
 
+def show_to_wgmma() -> None:
+    """Lets this warp's wgmma read copies that another warpgroup waited for, once a barrier has told of them.
+
+    The fence waits for the thread's own accesses, so in the warpgroup that copies it would drain the later groups too.
+    """
+    ptx.statement("fence.proxy.async.shared::cta;")
+
+
 def hold_order() -> None:
     """Keeps ptxas from moving instructions across this point: it would hoist a `wait` above the work meant to hide it.
 

@@ -38,7 +38,7 @@ def test_bad_groups_and_options():
         jaxkern.grouped_matmul(x, w, np.array([2, 3]))
     with pytest.raises(TypeError, match="it should be a ExpertsConfig"):
         jaxkern.grouped_matmul(x, w, np.array([2, 3, 0]), config={})
-    with pytest.raises(ValueError, match="rows is 96; it should be 64, 128 or None"):
+    with pytest.raises(ValueError, match="rows is 96; it should be 64, 128, 192 or None"):
         jaxkern.ExpertsConfig(rows=96)
 
 

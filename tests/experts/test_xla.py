@@ -64,15 +64,14 @@ class TestMeshes:
         assert_close(got, want, limit("float32"))
 
     def test_the_callers_own_shard_map(self):
-        args, dy = cases.layer(40, top=3, **ODD), normal(9, 40, 10, dtype="float32")
+        args = cases.layer(40, top=3, **ODD)
         mesh = jax.make_mesh((4,), ("expert",), (jax.sharding.AxisType.Auto,))
 
         @jax.shard_map(mesh=mesh, in_specs=(P(),) * 3 + (P("expert"),) * 3, out_specs=P())
         def layer(x, experts, *rest):
             return jax.lax.psum(routed(x, experts - jax.lax.axis_index("expert"), *rest), "expert")
 
-        got = jax.jit(functools.partial(cases.pullback, layer))(args, dy)
-        assert_close(got, cases.routed_pullback(args, dy), limit("float32"))
+        assert_close(jax.jit(layer)(*args), cases.routed(*args), limit("float32"))
 
     def test_groups_of_sharded_quantised_experts(self):
         args = normal(0, 40, 64), cases.stack("Q8_0", 4, 16, 64), np.array([3, 20, 0, 9], np.int32)

@@ -1,8 +1,8 @@
 """The grouped product: each group's rows times its expert's matrix, `yᵀ = W[e]·xᵀ`.
 
-A block stays on its SM and takes one tile after another from a table that is made on the device. A tile is up to 64 or
-128 rows of one group by 256 rows of weights. Tiles of the same rows and of the same expert run at the same time, so
-each comes from memory once.
+A block stays on its SM and takes one tile after another from a table that is made on the device. A tile is up to 64,
+128 or 192 rows of one group by 256 rows of weights. Tiles of the same rows or of the same expert run at the same
+time, and can meet in L2.
 
 1. The producer fills a ring of stages with 64 columns of x and of the dense weights. Rows that lie in order come by
    TMA, and a token's row by `cp.async`, so that no gathered copy of x exists. Packed codes have a ring of their own,
@@ -43,7 +43,6 @@ from jaxkern._weights.weight import QuantizedWeight
 
 _PARTS = BLOCK // SIZE  # Stages of x for each stage of codes.
 _MOST_CODE_STAGES = 3
-_UNPACKING_PRODUCER_REGISTERS = 152
 
 
 class _Tile(NamedTuple):
@@ -78,6 +77,11 @@ class _Plan:
         return _PARTS if any(self.bits) else 1
 
     @property
+    def batch(self) -> int:
+        """Stages of x that a consumer waits for together. Its fence also waits for scales, which then have longer."""
+        return 2 if self.packed else 1
+
+    @property
     def steps(self) -> int:
         return pl.cdiv(self.depth, self.parts * SIZE)
 
@@ -92,11 +96,12 @@ class _Plan:
     def stages(self) -> tuple[int, int]:
         """Of x and dense weights, and of codes."""
         size = self.height * SIZE * 2 + len(self.dense) * CONSUMERS * tiles.BYTES
+        room = pipeline.room(self.height)
         if not self.packed:
-            return pipeline.ROOM // size, 0
+            return room // size, 0
         codes = sum(self.bits) * CONSUMERS * SIZE * BLOCK // 8
-        count = min(max(pipeline.ROOM // (_PARTS * size + codes), 2), _MOST_CODE_STAGES)
-        return min((pipeline.ROOM - count * codes) // size, count * _PARTS), count
+        count = min(max(room // (_PARTS * size + codes), 2), _MOST_CODE_STAGES)
+        return min((room - count * codes) // size, count * _PARTS), count
 
     def turns(self, table: Tiles, worker: jax.Array) -> jax.Array:
         return pipeline.turns(table.totals[table.totals.shape[0] - 1] * self.across, worker, self.workers)
@@ -147,19 +152,19 @@ def _launch(
     plan = _Plan(table.height, outputs, depth, len(terms), len(stacks) == 2, transposed, bits, table.fields.shape[1])
     unpacks = transposed and any(_is_packed(stack) for _, (stack,) in terms)
     gathers, (stages, code_stages) = source.order is not None, plan.stages()
-    assert stages >= pipeline.LAG + 2
 
     shape = stages, plan.height, SIZE
     x_tiles = smem.tiled(*shape, dtype=dtype) if gathers else tiles.shared(stages, dtype=dtype, rows=plan.height)
     dense = tiles.shared(stages, CONSUMERS * len(plan.dense), dtype=dtype) if plan.dense else None
     codes = tuple(smem.word_matrices(code_stages, CONSUMERS, SIZE // TILE, bits[band]) for band in plan.packed)
     copies = 1 + CONSUMERS * len(plan.dense)
+    producer_registers = 152 if unpacks else 56 if gathers and plan.height > 2 * SIZE else 40
     names = [f"result_{n}" for n in range(results)]
 
     def body(refs: launch.Refs, worker: jax.Array) -> None:
         refs.results = [getattr(refs, name) for name in names]
         consume, produce = (functools.partial(role, plan, refs, worker) for role in (_consume, _produce))
-        roles.specialize(CONSUMERS, consume, produce, _UNPACKING_PRODUCER_REGISTERS if unpacks else 40)
+        roles.specialize(CONSUMERS, consume, produce, producer_registers)
 
     result = jax.ShapeDtypeStruct((len(source.order if gathers else source.x), outputs), dtype)
     launched = launch.launch(
@@ -173,7 +178,7 @@ def _launch(
             "code_ring": Ring.allocate(codes, code_stages, copies=CONSUMERS * len(codes), consumers=CONSUMERS)
             if codes
             else None,
-            "staged": pipeline.staging(dtype),
+            "staged": pipeline.staging(plan.height, dtype),
         },
         warpgroups=CONSUMERS + 1,
     )
@@ -192,7 +197,7 @@ def _produce(plan: _Plan, refs: launch.Refs, worker: jax.Array) -> None:
     lax.fori_loop(0, turns, one_tile, plan.tile(refs.table, worker, 0))
     steps = turns * (plan.terms * plan.steps)
     if gathers:
-        pipeline.publish_last(refs.ring, steps * plan.parts)
+        pipeline.publish_last(refs.ring, steps * plan.parts, plan.batch)
     if plan.packed:
         refs.code_ring.drain(steps)
     refs.ring.drain(steps * plan.parts)
@@ -252,7 +257,7 @@ def _produce_term(
         for own, first in zip(gathered, firsts, strict=True):
             own = jnp.where(column < plan.depth, own, -1) if plan.depth % (plan.parts * SIZE) else own
             rows.fetch(columns, own, target.at[pl.ds(first, SIZE)])
-        pipeline.publish(ring, item)
+        pipeline.publish(ring, item, plan.batch)
 
     def one_stage(n: jax.Array, fetched: Any) -> Any:
         item, column, following = first_step * plan.parts + n, n * SIZE, fetch_block(n + 1) if unpacks else None
@@ -320,8 +325,11 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
             for part, band in itertools.product(range(plan.parts), range(BANDS)):
                 item = step * plan.parts + part
                 words = wgmma.Words(list(itertools.islice(unpacked[band], 2))) if band in unpacked else None
-                if band == 0:
-                    x, dense = ring.at(ring.wait(item))
+                if band == 0 and part % plan.batch == 0:
+                    stages = [ring.wait(item + later) for later in range(plan.batch)]
+                    if source.order is not None:
+                        cp_async.show_to_wgmma()
+                x, dense = ring.at(stages[part % plan.batch])
                 left = words or wgmma.Tile(dense.at[first_dense + plan.dense.index(band)], plan.transposed)
                 sums[band] = wgmma.start((left, right(x).T), onto=sums[band])
                 if packed and (part, band) == (0, 0):  # The next block's scales, from global memory.
@@ -351,15 +359,22 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
 
 
 def _epilogue(plan: _Plan, refs: launch.Refs, tile: _Tile, consumer: jax.Array, sums: list[jax.Array]) -> None:
-    if plan.gated:  # The products first, so that their registers are free as early as can be.
-        parts = [*zip(sums, refs.results[1:], (0, 0), strict=False), (swiglu(*sums), refs.results[0], 0)]
-    else:
-        parts = [(values, refs.results[0], band) for band, values in enumerate(sums)]
-    pieces = []
-    for (values, target, band), first in itertools.product(parts, range(0, plan.height, SIZE)):
+    def piece(values: jax.Array, target: Any, band: int, first: int) -> Piece:
         column = plan.output(tile, consumer, band)
         count = jnp.where(column < plan.outputs, tile.count - first, 0)
-        pieces.append(Piece(values[:, first : first + SIZE], target, tile.start + first, column, count))
+        return Piece(values, target, tile.start + first, column, count)
+
+    # Rounding first frees half the registers, and gives SwiGLU the very values that the backward pass will see.
+    firsts, (out, *kept) = range(0, plan.height, SIZE), refs.results
+    rounded = [[values[:, first : first + SIZE].astype(out.dtype) for first in firsts] for values in sums]
+    if plan.gated:
+        rounded = [[lax.optimization_barrier(values) for values in row] for row in rounded]
+        cp_async.hold_order()
+        activated = (swiglu(tiles.widen(gate), tiles.widen(up)) for gate, up in zip(*rounded, strict=True))
+        bands = [*zip(rounded, kept, (0, 0), strict=False), (activated, out, 0)]
+    else:
+        bands = [(row, out, band) for band, row in enumerate(rounded)]
+    pieces = (piece(values, target, band, n * SIZE) for row, target, band in bands for n, values in enumerate(row))
     pipeline.store(refs.staged.at[consumer], pieces, transposed=True)
 
 

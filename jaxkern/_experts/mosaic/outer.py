@@ -22,7 +22,7 @@ from jaxkern._common import device
 from jaxkern._experts.mosaic import pipeline
 from jaxkern._experts.mosaic.pipeline import BANDS, CONSUMERS, Piece, Source
 from jaxkern._experts.schedule import Groups
-from jaxkern._gpu import fragments, launch, roles, rows, smem
+from jaxkern._gpu import cp_async, fragments, launch, roles, rows, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.tiles import SIZE
@@ -75,7 +75,7 @@ def multiply(a: jax.Array, b: Source, groups: Groups, *, transposed: bool = Fals
     """`[E, columns of a, columns of b]`, or with the last two swapped. An empty group gets zeros."""
     plan = _Plan(len(groups.starts), a.shape[1], b.x.shape[1], transposed)
     height, width = (plan.a_columns, plan.b_columns)[:: -1 if transposed else 1]
-    stages = pipeline.ROOM // ((_LEFT + plan.width // SIZE) * tiles.BYTES)
+    stages = pipeline.room(plan.width) // ((_LEFT + plan.width // SIZE) * tiles.BYTES)
     buffers = tiles.shared(stages, _LEFT, dtype=a.dtype), smem.tiled(stages, SIZE, plan.width, dtype=a.dtype)
 
     def body(refs: launch.Refs, worker: jax.Array) -> None:
@@ -90,7 +90,7 @@ def multiply(a: jax.Array, b: Source, groups: Groups, *, transposed: bool = Fals
         outputs={"w": jax.ShapeDtypeStruct((plan.experts * height, width), a.dtype)},
         scratch={
             "ring": Ring.allocate(buffers, stages, copies=_LEFT + 1, consumers=CONSUMERS),
-            "staged": pipeline.staging(a.dtype),
+            "staged": pipeline.staging(plan.width, a.dtype),
         },
         warpgroups=CONSUMERS + 1,
     )["w"].reshape(plan.experts, height, width)
@@ -136,6 +136,7 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         def one_stage(n: jax.Array, sums: list[wgmma.Pending]) -> list[wgmma.Pending]:
             (left, right), count = ring.at(ring.wait(first_item + n)), tile.end - tile.start - n * SIZE
             own = left.at[pl.ds(consumer * BANDS, BANDS)]
+            cp_async.show_to_wgmma()
 
             @pl.when(count < SIZE)
             def _() -> None:

@@ -6,7 +6,8 @@ for each consumer, and one right operand that all four multiply.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +22,8 @@ from jaxkern._gpu.sm90 import tiles
 
 CONSUMERS = 2
 BANDS = 2  # A consumer's left operands: each is 64 rows of the product, the height of a wgmma.
-STAGED = 2  # Tiles of results that a consumer has in shared memory at a time.
-ROOM = launch.SHARED_BYTES - 2048 - CONSUMERS * STAGED * tiles.BYTES  # For the stages.
-LAG = 2  # Stages that the producer gathers before it waits for one. A ring needs two more than this.
+_BARRIER_BYTES = 2048
+_MOST_LAG = 3
 
 
 @jax.tree_util.register_dataclass
@@ -50,20 +50,41 @@ def turns(items: jax.Array | int, worker: jax.Array, workers: int) -> jax.Array:
     return launch.divide(items - worker + (workers - 1), workers)[0]
 
 
-def publish(ring: Ring, item: jax.Array) -> None:
-    """Producer: has started the item's `cp_async` copies. Hands over the item from `LAG` steps ago, once it is in."""
+def room(height: int) -> int:
+    """The bytes of shared memory for the stages, beside results of this many rows."""
+    return launch.SHARED_BYTES - _BARRIER_BYTES - CONSUMERS * _staged_tiles(height) * tiles.BYTES
+
+
+def _lag(ring: Ring, batch: int) -> int:
+    """A consumer holds one stage while it waits for the next `batch`, and the producer must be able to reach those."""
+    assert ring.stages > batch
+    return min(ring.stages - batch - 1, _MOST_LAG)
+
+
+def publish(ring: Ring, item: jax.Array, batch: int = 1) -> None:
+    """Producer: has started the item's `cp_async` copies. Hands over an earlier item, once its copies are in.
+
+    A consumer calls `cp_async.show_to_wgmma` when it has waited for `batch` items.
+    """
+    lag = _lag(ring, batch)
     cp_async.commit()
-    cp_async.wait(LAG, warpgroup=True)
-    pl.when(item >= LAG)(lambda: plgpu.barrier_arrive(ring.full.at[ring.stage(item - LAG)]))
+    cp_async.wait(lag)
+    pl.when(item >= lag)(lambda: plgpu.barrier_arrive(ring.full.at[ring.stage(item - lag)]))
 
 
-def publish_last(ring: Ring, items: jax.Array) -> None:
-    cp_async.wait(0, warpgroup=True)
-    pl.loop(jnp.maximum(items - LAG, 0), items)(lambda item: plgpu.barrier_arrive(ring.full.at[ring.stage(item)]))
+def publish_last(ring: Ring, items: jax.Array, batch: int = 1) -> None:
+    cp_async.wait(0)
+    first = jnp.maximum(items - _lag(ring, batch), 0)
+    pl.loop(first, items)(lambda item: plgpu.barrier_arrive(ring.full.at[ring.stage(item)]))
 
 
-def staging(dtype: DTypeLike) -> Any:
-    return tiles.shared(CONSUMERS, STAGED, dtype=dtype)
+def _staged_tiles(height: int) -> int:
+    return max(height // tiles.SIZE, BANDS)
+
+
+def staging(height: int, dtype: DTypeLike) -> Any:
+    """The scratch for `store`."""
+    return tiles.shared(CONSUMERS, _staged_tiles(height), dtype=dtype)
 
 
 class Piece(NamedTuple):
@@ -76,7 +97,7 @@ class Piece(NamedTuple):
     count: jax.Array
 
 
-def store(staged: Any, pieces: Sequence[Piece], *, transposed: bool, whole: bool = False) -> None:
+def store(staged: Any, pieces: Iterable[Piece], *, transposed: bool, whole: bool = False) -> None:
     """Consumer: sends results out through its own staged tiles. With `whole`, each has all its rows or none.
 
     TMA takes whole tiles, in the background. It would overwrite the next group, so threads copy a group's last rows.
@@ -93,11 +114,11 @@ def store(staged: Any, pieces: Sequence[Piece], *, transposed: bool, whole: bool
             copy = functools.partial(tiles.copy_rows, tile, piece.target.at[:, columns], piece.row, piece.count)
             pl.when((piece.count > 0) & (piece.count < tiles.SIZE))(copy)
 
-    for first in range(0, len(pieces), STAGED):
+    for batch in itertools.batched(pieces, staged.shape[0]):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         roles.synchronize()
-        for n, piece in enumerate(pieces[first : first + STAGED]):
+        for n, piece in enumerate(batch):
             tiles.store(staged.at[n], piece.values, transposed=transposed)
         plgpu.commit_smem()
-        for n, piece in enumerate(pieces[first : first + STAGED]):
+        for n, piece in enumerate(batch):
             send(staged.at[n], piece)
