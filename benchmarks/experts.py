@@ -32,15 +32,15 @@ class Layer(NamedTuple):
     tokens: int
     format: str = DENSE
     routing: str = "uniform"
-    count: int = 256
+    experts: int = 256
     top: int = 8
     inner: int = 512
     hidden: int = 2048
 
     def picks(self) -> np.ndarray:
         rng = np.random.default_rng(0)
-        noise = rng.gumbel(size=(1 if self.routing == "same" else self.tokens, self.count))
-        scores = noise - (self.routing == "skewed") * np.log1p(rng.permutation(self.count))
+        noise = rng.gumbel(size=(1 if self.routing == "same" else self.tokens, self.experts))
+        scores = noise - (self.routing == "skewed") * np.log1p(rng.permutation(self.experts))
         return np.broadcast_to(np.argsort(-scores)[:, : self.top].astype(np.int32), (self.tokens, self.top))
 
 
@@ -53,8 +53,8 @@ LAYERS = {
     "4096_tokens/bfloat16": ("4,096 tokens", Layer(4096)),
     "4096_tokens/skewed": ("4,096 tokens, with skew", Layer(4096, routing="skewed")),
     "4096_tokens/same": ("4,096 tokens, all on the same 8 experts", Layer(4096, routing="same")),
-    "4096_tokens/128_of_768": ("4,096 tokens, 128 experts of 768", Layer(4096, count=128, inner=768)),
-    "4096_tokens/top_10_of_512": ("4,096 tokens, 10 of 512 experts", Layer(4096, count=512, top=10)),
+    "4096_tokens/128_of_768": ("4,096 tokens, 128 experts of 768", Layer(4096, experts=128, inner=768)),
+    "4096_tokens/top_10_of_512": ("4,096 tokens, 10 of 512 experts", Layer(4096, experts=512, top=10)),
     "32768_tokens/forward": ("32,768 tokens", Layer(32768)),
     "32768_tokens/backward": ("32,768 tokens, with backward", Layer(32768)),
 }
@@ -63,8 +63,8 @@ WITH_PEERS = ("64_tokens/bfloat16", "4096_tokens/bfloat16", "32768_tokens/forwar
 
 def _stack(layer: Layer, seed: int, rows: int, columns: int) -> Any:
     if layer.format == DENSE:
-        return (normal(seed, layer.count, rows, columns) * columns**-0.5).astype(DENSE)
-    return samples.weight(layer.format, DISTINCT, rows, columns, seed=seed)[jnp.arange(layer.count) % DISTINCT]
+        return (normal(seed, layer.experts, rows, columns) * columns**-0.5).astype(DENSE)
+    return samples.weight(layer.format, DISTINCT, rows, columns, seed=seed)[jnp.arange(layer.experts) % DISTINCT]
 
 
 def inputs(layer: Layer) -> tuple:
@@ -116,7 +116,7 @@ def _bytes(layer: Layer) -> int:
 
 
 def _peers(layer: Layer) -> dict[str, Script]:
-    args = np.bincount(layer.picks().ravel(), minlength=layer.count).tolist(), layer.inner, layer.hidden
+    args = np.bincount(layer.picks().ravel(), minlength=layer.experts).tolist(), layer.inner, layer.hidden
     return {
         "torch._grouped_mm": Script("torch", "benchmarks.peers.experts_torch", args, "experts"),
         "jax-linear-attention": Script("jla", "benchmarks.peers.experts_jla", args, "experts"),

@@ -9,6 +9,8 @@ import pytest
 
 import jaxkern
 from jaxkern import ExpertsConfig, LoraWeight
+from jaxkern._experts import forms
+from jaxkern._experts.schedule import Groups
 from jaxkern._weights import samples
 from reference import experts as reference
 from tests.experts import cases
@@ -114,6 +116,13 @@ class TestOnTheGpu:
     @pytest.mark.parametrize(("format", "rows"), [("float32", 64), ("INT4_ZP", 128)])
     def test_groups(self, format, rows):
         check_groups(grouped("mosaic", rows=rows), normal(0, 222, 320), cases.stack(format, 4, 448, 320))
+
+    def test_groups_of_a_device_that_holds_the_middle_experts(self):
+        x, w = normal(0, 222, 64), cases.stack("bfloat16", 4, 128, 64)
+        groups = Groups(jnp.array([70, 75, 75, 140]), jnp.array([75, 75, 140, 141]))
+        (y,) = jax.jit(lambda *args: forms.grouped_forward(ExpertsConfig(), *args, keep=False))(x, w, groups)
+        assert not y[:70].any()
+        assert_close(y[70:], cases.grouped(x[70:], w, groups.ends - groups.starts), FORWARD)
 
     def test_vmap_inside_and_outside_a_gradient(self):
         args, dy, f = cases.layer(120), normal(9, 120, 64), routed("mosaic")

@@ -48,7 +48,7 @@ _MOST_CODE_STAGES = 3
 class _Tile(NamedTuple):
     expert: jax.Array
     start: jax.Array
-    count: jax.Array
+    height: jax.Array
     part: jax.Array  # Which range of the outputs.
 
 
@@ -209,8 +209,8 @@ def _produce_term(
     """What lies past the last column, of x or of the weights, arrives as zeros."""
     ring, unpacks = refs.ring, plan.transposed and _is_packed(stacks[0])
     firsts = range(0, plan.height, SIZE) if source.order is not None else ()
-    found = [source.look_up(tile.start + first, tile.count - first) for first in firsts]
-    gathered = [source.rows(own, tile.count - first) for own, first in zip(found, firsts, strict=True)]
+    found = [source.look_up(tile.start + first, tile.height - first) for first in firsts]
+    gathered = [source.rows(own, tile.height - first) for own, first in zip(found, firsts, strict=True)]
 
     def copy_codes(step: jax.Array, stage: jax.Array, n: int) -> None:
         index, consumer = divmod(n, CONSUMERS)
@@ -361,7 +361,7 @@ def _consume(plan: _Plan, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
 def _epilogue(plan: _Plan, refs: launch.Refs, tile: _Tile, consumer: jax.Array, sums: list[jax.Array]) -> None:
     def piece(values: jax.Array, target: Any, band: int, first: int) -> Piece:
         column = plan.output(tile, consumer, band)
-        count = jnp.where(column < plan.outputs, tile.count - first, 0)
+        count = jnp.where(column < plan.outputs, tile.height - first, 0)
         return Piece(values, target, tile.start + first, column, count)
 
     # Rounding first frees half the registers, and gives SwiGLU the very values that the backward pass will see.

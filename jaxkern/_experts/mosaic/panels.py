@@ -80,7 +80,8 @@ def multiply(x: jax.Array, experts: jax.Array, stacks: Sequence[Stack]) -> jax.A
 def _search(experts: Any, pick: jax.Array, expert: jax.Array) -> tuple[jax.Array, jax.Array]:
     """How many earlier picks have the same expert, and which later ones: pick `32n + lane` is a lane's bit `31 − n`."""
     (picks,), (_, lane), zero = experts.shape, lanes.warp_and_lane(), lanes.full(0, jnp.int32)
-    earlier, later = [], []
+    earlier: list[jax.Array] = []
+    later: list[jax.Array] = []
     for start in range(0, picks, lanes.WARP):
         exists = lane < picks - start
         same = exists & (lanes.load(experts, (lane, zero, start), 4, exists).astype(jnp.int32) == expert)

@@ -88,13 +88,13 @@ def staging(height: int, dtype: DTypeLike) -> Any:
 
 
 class Piece(NamedTuple):
-    """A tile of results, and where its first `count` rows go. A count of 0 or less drops it."""
+    """A tile of results, and where its first `height` rows go. A height of 0 or less drops it."""
 
     values: jax.Array
     target: Any
     row: jax.Array
     column: jax.Array
-    count: jax.Array
+    height: jax.Array
 
 
 def store(staged: Any, pieces: Iterable[Piece], *, transposed: bool, whole: bool = False) -> None:
@@ -106,13 +106,13 @@ def store(staged: Any, pieces: Iterable[Piece], *, transposed: bool, whole: bool
     def send(tile: Any, piece: Piece) -> None:
         columns = pl.ds(piece.column, tiles.SIZE)
 
-        @pl.when(piece.count >= tiles.SIZE)
+        @pl.when(piece.height >= tiles.SIZE)
         def _() -> None:
             plgpu.copy_smem_to_gmem(tile, piece.target.at[pl.ds(piece.row, tiles.SIZE), columns])
 
         if not whole:
-            copy = functools.partial(tiles.copy_rows, tile, piece.target.at[:, columns], piece.row, piece.count)
-            pl.when((piece.count > 0) & (piece.count < tiles.SIZE))(copy)
+            copy = functools.partial(tiles.copy_rows, tile, piece.target.at[:, columns], piece.row, piece.height)
+            pl.when((piece.height > 0) & (piece.height < tiles.SIZE))(copy)
 
     for batch in itertools.batched(pieces, staged.shape[0]):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

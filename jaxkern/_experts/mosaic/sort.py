@@ -62,7 +62,7 @@ def route(experts: jax.Array, count: int) -> Routing:
         lower, own = zip(
             *(lanes.columns(read(lane + w * lanes.WARP, zero, 2)) for w in range(lanes.WARPS)), strict=True
         )
-        start, in_lane = zero + warps.total(sum(lower)), sum(own)
+        start, in_lane = zero + warps.total(sum(lower, zero)), sum(own, zero)
         in_earlier_warps = sum(jnp.where(warp > w, found, 0) for w, found in enumerate(own))
         scan(place, start + warps.running_total(in_lane) - in_lane + in_earlier_warps)
         for ref, bound in ((refs.starts, start), (refs.ends, start + warps.total(in_lane))):

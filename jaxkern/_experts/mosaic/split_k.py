@@ -42,7 +42,7 @@ def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack, down: Sta
     prefetches = experts.size * down.matrix.nbytes <= _PREFETCHED_BYTES * down.experts
 
     def body(refs: launch.Refs, tile: jax.Array, pick: jax.Array) -> None:
-        expert, (_, lane) = refs.experts[pick], lanes.warp_and_lane()
+        expert, lane = refs.experts[pick], lanes.warp_and_lane()[1]
 
         def step(block: jax.Array, accs: list[jax.Array]) -> list[jax.Array]:
             may_overrun = gate.columns % (warpgroups * lanes.WARPS * BLOCK) > 0
@@ -123,7 +123,7 @@ def _sum_and_store(
     refs: launch.Refs, step: Callable, items: int, finish: Callable, row: jax.Array, tile: jax.Array
 ) -> None:
     """Deals `items` out to the block's warps, which `step` through theirs, and stores `finish` of the totals."""
-    (sums, warpgroups, _), group = refs.shares.shape, launch.warpgroup()
+    (sums, warpgroups), group = refs.shares.shape[:2], launch.warpgroup()
     first, stride = lanes.warp_and_lane()[0] + group * lanes.WARPS, warpgroups * lanes.WARPS
     accs = lax.fori_loop(0, pl.cdiv(items, stride), lambda n, accs: step(first + n * stride, accs), [_zeros()] * sums)
     for n, acc in enumerate(accs):

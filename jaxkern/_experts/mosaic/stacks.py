@@ -1,6 +1,7 @@
 """A stack of experts as the kernels address it: one tall matrix."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
@@ -12,7 +13,7 @@ from jaxkern._weights.weight import Weight
 class Stack:
     """`[E, N, K]` as `[E·N, K]`, which copies nothing since N is whole tiles. In a kernel, its leaves are refs."""
 
-    matrix: Weight
+    matrix: Any  # A `Weight`.
     experts: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
