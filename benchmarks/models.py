@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from benchmarks import noise
 from benchmarks.case import Case, Table
 from jaxkern import PagedKVCache, QuantizedWeight, qwen
 from jaxkern.qwen import layers, training
@@ -36,7 +37,7 @@ def _model(name: str, format: str | None) -> qwen.Model:
     model = qwen.init(jax.random.key(0), dataclasses.replace(config, layer_types=(LINEAR, FULL)), weight_format=format)
     model = dataclasses.replace(model, layers=tuple(model.layers[kind == FULL] for kind in config.layer_types))
     if format is not None:
-        head = jax.random.normal(jax.random.key(1), model.embedding.shape, jnp.bfloat16) * config.hidden_size**-0.5
+        head = noise.normal(1, *model.embedding.shape, dtype=jnp.bfloat16) * config.hidden_size**-0.5
         field = "embedding" if model.head is None else "head"
         model = dataclasses.replace(model, **{field: QuantizedWeight.quantize(head, "Q6_K")})  # type: ignore[arg-type]
     return dataclasses.replace(model, config=config)
@@ -48,8 +49,8 @@ def _tokens(model: qwen.Model, *shape: int) -> Array:
 
 def _step_inputs(name: str, format: str | None, batch: int, new: int, length: int) -> tuple:
     model, table = _model(name, format), jnp.arange(batch * length // PAGE).reshape(batch, -1)
-    noise = functools.cache(lambda shape, dtype: jax.random.normal(jax.random.key(3), shape, dtype))
-    state = jax.tree.map(lambda x: noise(x.shape, x.dtype), qwen.State.create(model, batch, table.size, PAGE))
+    fill = functools.cache(lambda shape, dtype: noise.normal(3, *shape, dtype=dtype))
+    state = jax.tree.map(lambda x: fill(x.shape, x.dtype), qwen.State.create(model, batch, table.size, PAGE))
     rows = jnp.arange(batch + 1)
     return model, state, _tokens(model, batch * new), rows * new, rows[:-1], table, jnp.full(batch, length)
 

@@ -82,9 +82,10 @@ def stream(
     def run() -> Iterator[dict[int, int]]:
         table, pages = _page_table([len(row) + max_tokens for row in rows])
         state = State.create(model, len(rows), pages, PAGE_SIZE, k_format=kv_format or CACHE_FORMATS[model.dtype])
-        tokens = np.zeros(len(rows), np.int32)
-        for chunk in _chunks(rows, chunk_size):
-            tokens, state = _prefill(implementation, model, state, table, sampling, tokens, *chunk)
+        tokens = jnp.zeros(len(rows), jnp.int32)
+        for chunk, bounds, seen in _chunks(rows, chunk_size):
+            after, state = _prefill(implementation, model, state, table, sampling, chunk, bounds, seen)
+            tokens = jnp.where(np.diff(bounds) > 0, after, tokens)
         lengths, live = np.array([len(row) for row in rows], np.int32), np.ones(len(rows), bool)
         for count in range(1, max_tokens + 1):
             ready = tokens
@@ -155,13 +156,13 @@ def _next(logits: Array, lengths: Array, key: Array | None, *settings: Any) -> A
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _prefill(
-    implementation: Any, model: Model, state: State, table: Array, sampling: tuple, earlier: Array, *chunk: Array
+    implementation: Any, model: Model, state: State, table: Array, sampling: tuple, *chunk: Array
 ) -> tuple[Array, State]:
-    """The token after each prompt's part of this chunk. Prompts that have no part keep their `earlier` one."""
+    """The token after each prompt's part of this chunk."""
     tokens, bounds, lengths = chunk
     slots = jnp.arange(len(table))
     logits, state = step(model, state, tokens, bounds, slots, table, lengths, implementation=implementation)
-    return jnp.where(jnp.diff(bounds) > 0, _next(logits, lengths, *sampling), earlier), state
+    return _next(logits, lengths, *sampling), state
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import math
 import os
 import re
@@ -16,7 +17,7 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern import GatedDeltaNetParams
-from jaxkern._checkpoints import hf_folder, rows
+from jaxkern._checkpoints import gguf_header, gguf_parts, hf_folder, rows
 from jaxkern._checkpoints.hf import open_hf
 from jaxkern._checkpoints.tensors import KV_SCALES, Tensors
 from jaxkern.qwen import gguf_config
@@ -77,10 +78,10 @@ def _load_hf(source: str | os.PathLike[str], dtype: str, progress: bool | None) 
         wanted = {name: entry for name, entry in shards.entries.items() if not re.fullmatch(SKIPPED_HF, name)}
         _check_room(source, sum(_loaded_bytes(entry, dtype) for entry in wanted.values()))
         shards.show_progress(progress, wanted)
-        return from_hf(config, Tensors(shards, config=settings), settings, dtype)
+        return _from_hf(config, Tensors(shards, config=settings), settings, dtype)
 
 
-def from_hf(c: Config, found: Tensors, settings: Mapping[str, Any], dtype: str) -> Model:
+def _from_hf(c: Config, found: Tensors, settings: Mapping[str, Any], dtype: str) -> Model:
     text = Tensors(found, "model.language_model" if found.has_matrix("model.language_model.embed_tokens") else "model")
     norm = lambda at, name, size: 1 + at.array(f"{name}.weight", size).astype(jnp.promote_types(dtype, jnp.float32))
 
@@ -116,24 +117,26 @@ def from_hf(c: Config, found: Tensors, settings: Mapping[str, Any], dtype: str) 
     return Model(embedding=embedding, layers=layers, norm=last, head=head, config=c, dtype=dtype)
 
 
-def _gguf_header(source: str | os.PathLike[str]) -> tuple[Config, list[str]]:
-    """The config, and the tensors to load."""
-    names: list[str] = []
-    _, metadata = jaxkern.load_gguf(Path(source).expanduser(), names=names.append)  # type: ignore[arg-type]
+def _gguf_header(source: str | os.PathLike[str]) -> tuple[Config, dict[str, int]]:
+    """The config, and the bytes of each tensor to load."""
+    if importlib.util.find_spec("gguf") is None:
+        raise ImportError("loading a GGUF file needs: pip install gguf")
     with _blaming(source):
-        config, drafts = gguf_config.read(metadata, names)
-    return config, [name for name in names if not re.fullmatch(f"{SKIPPED_GGUF}|{drafts}", name)]
+        header = gguf_header.read(path := Path(source).expanduser())
+        stored = gguf_parts.all_tensors(path, header)
+        config, drafts = gguf_config.read(header.metadata, stored)
+    return config, {name: x.nbytes for name, x in stored.items() if not re.fullmatch(f"{SKIPPED_GGUF}|{drafts}", name)}
 
 
 def _load_gguf(source: str | os.PathLike[str], dtype: str, progress: bool | None) -> Model:
-    path, (config, names) = Path(source).expanduser(), _gguf_header(source)
-    _check_room(source, path.stat().st_size)
-    tensors, metadata = jaxkern.load_gguf(path, names=names, dense_dtype=dtype, progress=progress)
+    path, (config, sizes) = Path(source).expanduser(), _gguf_header(source)
+    _check_room(source, sum(sizes.values()))
+    tensors, metadata = jaxkern.load_gguf(path, names=sizes, keep_packed=True, dense_dtype=dtype, progress=progress)
     with _blaming(source):
-        return from_gguf(config, tensors, metadata, dtype)
+        return _from_gguf(config, tensors, metadata, dtype)
 
 
-def from_gguf(c: Config, tensors: dict[str, Any], metadata: Mapping[str, Any], dtype: str) -> Model:
+def _from_gguf(c: Config, tensors: dict[str, Any], metadata: Mapping[str, Any], dtype: str) -> Model:
     """It empties `tensors` as it goes, so that only one layer is held twice."""
     found = Tensors(tensors)
     norm = lambda at, name, size: at.array(f"{name}.weight", size).astype(jnp.promote_types(dtype, jnp.float32))

@@ -62,6 +62,7 @@ def _write(model: Model, folder: Path) -> None:
         config = dataclasses.replace(model.config, tie_word_embeddings=model.head is None).to_dict()
         _write_json(staging / CONFIG, config | {"dtype": model.dtype})
         for path in staging.iterdir():
+            shutil.copymode(staging / CONFIG, path)  # safetensors lets only the owner read its files.
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
     except BaseException:

@@ -41,7 +41,9 @@ def partition_specs(
         return fill(w, P(*leading, tuple(name for name in (axis, fsdp) if name is not None) or None))
 
     def by_columns(w: Matrix, axis: str | None) -> Any:
-        return P(fsdp, axis) if is_dense(w) else by_rows(w, axis)  # Packed columns cannot be split.
+        if _is_packed(w):  # Its columns cannot be split.
+            return by_rows(w, axis)
+        return P(fsdp, axis) if is_dense(w) else LoraWeight(P(fsdp, axis), P(None, axis), P())  # type: ignore[arg-type]
 
     def matrices(specs: Any, w: Any, axis: str | None, *names: str) -> Any:
         *inputs, out = names
@@ -51,7 +53,7 @@ def partition_specs(
     def mixer(w: Any) -> Any:
         if isinstance(w, Attention):
             return matrices(fill(w, P()), w, tensor, "q_proj", "gate_proj", "k_proj", "v_proj", "out_proj")
-        heads = tensor if is_dense(w.out_proj) and not w.tiled_out else None
+        heads = None if _is_packed(w.out_proj) or w.tiled_out else tensor
         specs = dataclasses.replace(w.partition_specs(heads), a_proj=fill(w.a_proj, P()), b_proj=fill(w.b_proj, P()))
         return matrices(specs, w, heads, "q_proj", "k_proj", "v_proj", "z_proj", "out_proj")
 
@@ -69,6 +71,10 @@ def partition_specs(
         ),
         head=None if model.head is None else by_rows(model.head, tensor),
     )
+
+
+def _is_packed(w: Matrix) -> bool:
+    return not is_dense(w.base if isinstance(w, LoraWeight) else w)
 
 
 def axes(x: Array) -> tuple[Any, ...]:
@@ -107,11 +113,12 @@ def split_like[T](x: Array, f: Callable[..., T], *args: Any) -> T:
 
 def product_of_split_input(h: Array, weight: Matrix, implementation: Any) -> Array:
     """`h @ weight.T`, for `h` split by channels: one all-reduce, or two gathers for a weight split by rows."""
-    if not is_dense(weight):
+    if _is_packed(weight):
         return whole(jaxkern.quantized_matmul(whole(h), weight, implementation=implementation))
     summed = jax.typeof(h).sharding.update(spec=P(*axes(h)[:-1]))
     precision = "highest" if h.dtype.itemsize > 2 else "default"
-    return jnp.einsum("...k,nk->...n", h, weight.astype(h.dtype), precision=precision, out_sharding=summed)
+    times = lambda x, w: jnp.einsum("...k,nk->...n", x, w.astype(x.dtype), precision=precision, out_sharding=summed)
+    return times(h, weight) if is_dense(weight) else times(h, weight.base) + times(times(h, weight.a), weight.b)
 
 
 def place_pool[T](mixer: Any, pool: T) -> T:

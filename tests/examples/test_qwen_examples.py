@@ -26,7 +26,10 @@ def test_serving_with_a_shared_prefix_and_drafts_is_greedy_decoding():
     prefix, *prompts = (rng.integers(48, size=size).tolist() for size in (70, 1, 140, 9, 30, 58))
     server = serve.Server(model, prefix, 70 + 140 + 40, rows=2, drafts=3, kv_format="fp32")
     free = len(server.pages.free), len(server.slots.free)
-    assert server.serve(prompts, 40) == qwen.generate(model, [prefix + prompt for prompt in prompts], max_tokens=40)
+    for prompt, new in zip(prompts, server.serve(prompts, 40), strict=True):
+        text = prefix + prompt + new
+        likeliest = np.argmax(cases.logits(model, np.resize(text, 250)), -1)
+        assert new == likeliest[len(text) - 41 : len(text) - 1].tolist()
     assert 0 < server.kept < server.guessed
     assert (len(server.pages.free), len(server.slots.free)) == free
 

@@ -10,10 +10,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxkern import LoraWeight, qwen
+from jaxkern import LoraWeight, QuantizedWeight, qwen
+from jaxkern.qwen.saving import to_hf
+from tests.helpers import assert_close
 
 DATA = Path(__file__).parent / "data"
 NAMES = "qwen3_5", "qwen3_5_moe", "qwen3_next"
+SMALL_MATRICES = {"a_proj", "b_proj", "q_conv", "k_conv", "v_conv", "router", "shared_gate"}
 # The smallest shapes at which every operation has a kernel.
 KERNEL_SIZES = qwen.PRESETS["Qwen3.5-35B-A3B"] | {
     "vocab_size": 512,
@@ -50,18 +53,42 @@ def expected(name):
         return dict(file)
 
 
+def assert_as_transformers(name, loss, gradients):
+    want = expected(name)
+    assert_close(loss, want["loss"], 1e-5)
+    # `to_hf` takes 1 from each norm, which the difference undoes. The scale keeps that from rounding them.
+    scaled = lambda factor: dict(to_hf(jax.tree.map(lambda x: np.asarray(x) * factor, gradients)))
+    large, zero = scaled(1024), scaled(0)
+    got = {f"gradient of {key}": (large[key] - zero[key]) / 1024 for key in large}
+    if name == "qwen3_next":  # Stored one by one, and stacked in transformers' memory.
+        at = "gradient of model.layers.1.mlp.experts"
+        stack = lambda part: np.stack([got.pop(f"{at}.{e}.{part}_proj.weight") for e in range(4)])
+        got |= {f"{at}.gate_up_proj": np.concatenate([stack("gate"), stack("up")], 1), f"{at}.down_proj": stack("down")}
+    assert_close(got, {key: x for key, x in want.items() if key.startswith("gradient")}, 1e-4)
+
+
 def config(name):
     return json.loads((DATA / name / "config.json").read_text(encoding="utf-8"))
 
 
+def load_tensors(folder):
+    return pytest.importorskip("safetensors.numpy").load_file(folder / "model.safetensors")
+
+
 def tensors(name):
-    return pytest.importorskip("safetensors.numpy").load_file(DATA / name / "model.safetensors")
+    return load_tensors(DATA / name)
 
 
 def write(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     pytest.importorskip("safetensors.numpy").save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def dense_matrices(model):
+    """The names of the fields that hold one."""
+    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda w: isinstance(w, QuantizedWeight))
+    return {path[-1].name for path, w in nodes if w.ndim > 1 and not isinstance(w, QuantizedWeight)}
 
 
 def adapted(weight, seed=0):

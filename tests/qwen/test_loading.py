@@ -141,6 +141,4 @@ def test_init_makes_what_load_does_and_packs_the_large_matrices():
     made = lambda **options: jax.eval_shape(lambda: qwen.init(jax.random.key(0), cases.config("qwen3_next"), **options))
     shapes = lambda model: jax.tree.flatten(jax.tree.map(lambda x: (x.shape, x.dtype), model))
     assert shapes(made(dtype="float32")) == shapes(cases.model("qwen3_next"))
-    packed = jax.tree.leaves_with_path(made(weight_format="FP8"), is_leaf=lambda w: isinstance(w, QuantizedWeight))
-    dense = {path[-1].name for path, w in packed if w.ndim > 1 and not isinstance(w, QuantizedWeight)}
-    assert dense == {"a_proj", "b_proj", "q_conv", "k_conv", "v_conv", "router", "shared_gate"}
+    assert cases.dense_matrices(made(weight_format="FP8")) == cases.SMALL_MATRICES

@@ -14,14 +14,14 @@ from tests.helpers import assert_close
 from tests.qwen import cases
 
 pytestmark = cases.float32
-load_file = pytest.importorskip("safetensors.numpy").load_file
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next"])
 def test_it_writes_what_transformers_wrote(tmp_path, name):
     qwen.save(cases.model(name), tmp_path / "new")
     assert sorted(os.listdir(tmp_path / "new")) == ["config.json", "model.safetensors"]
-    assert_close(load_file(tmp_path / "new" / "model.safetensors"), cases.tensors(name), 1e-6)
+    assert len({path.stat().st_mode for path in (tmp_path / "new").iterdir()}) == 1
+    assert_close(cases.load_tensors(tmp_path / "new"), cases.tensors(name), 1e-6)
     got, want = json.loads((tmp_path / "new" / "config.json").read_text()), cases.config(name)
     assert got.pop("rope_parameters").items() >= want["rope_parameters"].items()
     assert got.items() <= want.items()

@@ -44,28 +44,29 @@ def test_gradients_are_split_as_their_weights_are(axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "axes"), [("qwen3_next", EVERYTHING), ("qwen3_5", {"tensor": "model"})])
-def test_loss_and_gradients(name, axes):
-    model, batch = cases.model(name), [cases.expected(name)[key] for key in ("tokens", "targets")]
-    want = cases.loss_and_gradients(model, *batch)
+def test_gradients_with_every_kind_of_parallelism_match_transformers():
+    batch = [cases.expected("qwen3_next")[key] for key in ("tokens", "targets")]
     with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"), 2, 2)):
-        placed, (*batch, ids) = place(model, mesh, **axes), jax.device_put([*batch, 0 * batch[0]], P("data"))
-        got = cases.loss_and_gradients(placed, *batch, segment_ids=ids, recompute=bool(axes))
-    assert_close(got, want, 1e-4)
-    assert all(
-        jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding.is_equivalent_to(b.sharding, a.ndim), got[1], placed))
-    )
+        model = place(cases.model("qwen3_next"), mesh, **EVERYTHING)
+        *batch, ids = jax.device_put([*batch, 0 * batch[0]], P("data"))
+        got = cases.loss_and_gradients(model, *batch, segment_ids=ids, recompute=True)
+    cases.assert_as_transformers("qwen3_next", *got)
 
 
 @pytest.mark.slow
-def test_packed_weights_with_adapters():
-    config = cases.config("qwen3_5") | {"vocab_size": 64, "head_dim": 32, "intermediate_size": 64, "hidden_size": 64}
-    model = qwen.init(jax.random.key(0), config | {"linear_key_head_dim": 16}, dtype="float32", weight_format="FP8")
+@pytest.mark.parametrize("format", [None, "FP8"])
+def test_adapters_over_dense_and_packed_weights(format):
+    sizes = {"vocab_size": 64, "head_dim": 32, "intermediate_size": 64, "hidden_size": 64, "linear_key_head_dim": 16}
+    model = qwen.init(jax.random.key(0), cases.config("qwen3_5") | sizes, dtype="float32", weight_format=format)
     model, tokens = cases.with_adapters(model), cases.expected("qwen3_5")["tokens"][:, :8]
-    gradients = jax.jit(lambda model, tokens: jax.grad(qwen.loss, allow_int=True)(model, tokens, tokens).embedding.b)
     with jax.set_mesh(mesh := mesh_of(jax.devices("cpu"), 2, 2)):
-        got = gradients(place(model, mesh, **EVERYTHING), jax.device_put(tokens, P("data")))
-    assert_close(got, gradients(model, tokens), 1e-4)
+        placed, rows = place(model, mesh, **EVERYTHING), jax.device_put(tokens, P("data"))
+        got, gradients = (
+            cases.logits(placed, rows),
+            jax.eval_shape(jax.grad(qwen.loss, allow_int=True), placed, rows, rows),
+        )
+    assert_close(got, cases.logits(model, tokens), 1e-4)
+    assert sharding.axes(gradients.embedding.b) == ("model", None)
 
 
 @pytest.mark.slow
@@ -84,9 +85,10 @@ def test_fsdp_needs_an_axis_of_its_own():
 @pytest.mark.slow
 def test_two_processes_train_and_save(tmp_path):
     run_two_processes("tests.qwen.two_processes", tmp_path)
-    model, want = cases.model("qwen3_next"), cases.expected("qwen3_next")
-    _, gradients = cases.loss_and_gradients(model, want["tokens"], want["targets"])
-    assert_close(qwen.load(tmp_path, dtype="float32"), jax.tree.map(lambda x, dx: x - 100 * dx, model, gradients), 1e-4)
+    got, want = cases.load_tensors(tmp_path), cases.expected("qwen3_5")
+    assert_close(
+        got, {name: x - 100 * want[f"gradient of {name}"] for name, x in cases.tensors("qwen3_5").items()}, 1e-4
+    )
 
 
 @pytest.mark.offline

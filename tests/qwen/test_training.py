@@ -10,7 +10,6 @@ import pytest
 
 import jaxkern
 from jaxkern import qwen
-from jaxkern.qwen.saving import to_hf
 from tests.helpers import assert_close
 from tests.qwen import cases
 
@@ -23,24 +22,13 @@ def test_logits_match_transformers(name):
     assert_close(cases.logits(cases.model(name), want["tokens"]), want["logits"], 1e-4)
 
 
-@pytest.mark.parametrize("name", [cases.slow("qwen3_5"), cases.slow("qwen3_5_moe"), "qwen3_next"])
+@pytest.mark.parametrize("name", [cases.slow("qwen3_5"), "qwen3_next"])
 def test_gradients_match_transformers(name):
-    model, want = cases.model(name), cases.expected(name)
-    loss, gradients = cases.loss_and_gradients(model, want["tokens"], want["targets"])
-    assert_close(loss, want["loss"], 1e-5)
-
-    # `to_hf` takes 1 from each norm, which the difference undoes. The scale keeps that from rounding them.
-    scaled = lambda factor: dict(to_hf(jax.tree.map(lambda x: np.asarray(x) * factor, gradients)))
-    large, zero = scaled(1024), scaled(0)
-    got = {f"gradient of {key}": (large[key] - zero[key]) / 1024 for key in large}
-    if name == "qwen3_next":  # Stored one by one, and stacked in transformers' memory.
-        at = "gradient of model.layers.1.mlp.experts"
-        stack = lambda part: np.stack([got.pop(f"{at}.{e}.{part}_proj.weight") for e in range(4)])
-        got |= {f"{at}.gate_up_proj": np.concatenate([stack("gate"), stack("up")], 1), f"{at}.down_proj": stack("down")}
-    assert_close(got, {key: x for key, x in want.items() if key.startswith("gradient")}, 1e-4)
+    want = cases.expected(name)
+    cases.assert_as_transformers(name, *cases.loss_and_gradients(cases.model(name), want["tokens"], want["targets"]))
 
 
-@pytest.mark.parametrize("name", ["qwen35.gguf", cases.slow("qwen35moe.gguf")])
+@pytest.mark.parametrize("name", ["qwen35.gguf", cases.slow("qwen35moe.gguf"), cases.slow("qwen3next.gguf")])
 def test_logits_match_llama_cpp(name):
     model, want = cases.model(name), cases.expected(name)
     got = np.asarray(cases.logits(model, want["tokens"]))
@@ -48,13 +36,11 @@ def test_logits_match_llama_cpp(name):
     # llama.cpp's own products round the activations to 8 bits, which can also change a token's experts.
     errors = np.linalg.norm(got - want["logits"], axis=-1) / np.linalg.norm(got, axis=-1)
     assert np.median(errors) < 0.04
-    large = model.embedding, model.layers[0].mixer.v_proj, model.layers[1].mixer.gate_proj
-    assert not any(isinstance(w, jax.Array) for w in large)
-    assert sum(x.nbytes for x in jax.tree.leaves(model)) < 1.6 * (cases.DATA / name).stat().st_size
+    assert cases.dense_matrices(model) <= cases.SMALL_MATRICES
 
 
 @pytest.mark.slow
-def test_packed_documents_are_as_if_alone():
+def test_the_gradients_of_packed_documents_match_transformers_on_each_alone():
     """The same program also recomputes its layers, and meets an id that is used twice and padding with wild tokens."""
     model, want = cases.model("qwen3_5_moe"), cases.expected("qwen3_5_moe")
     pack = lambda x, fill: np.concatenate([np.full(2, fill), x[0], np.full(3, fill), x[1]])[None]
@@ -62,7 +48,7 @@ def test_packed_documents_are_as_if_alone():
     got = cases.loss_and_gradients(
         model, pack(want["tokens"], 999), pack(want["targets"], 5), segment_ids=ids, recompute=True
     )
-    assert_close(got, cases.loss_and_gradients(model, want["tokens"], want["targets"]), 1e-4)
+    cases.assert_as_transformers("qwen3_5_moe", *got)
 
 
 def test_positions_restart_and_padding_gives_zeros():
