@@ -362,16 +362,18 @@ def _quantize(codec: Any, dense: jax.Array) -> Arrays:
     def turn(n: jax.Array, arrays: Arrays) -> Arrays:
         run = -(-len(tiles) // turns)
         start = jnp.minimum(n * run, len(tiles) - run)
-        parts = quantize(lax.dynamic_slice_in_dim(tiles, start, run))
+        # Flat, or XLA may give the loop's arrays another layout, and copy them whole at its end.
+        parts = (x.reshape(run, -1) for x in quantize(lax.dynamic_slice_in_dim(tiles, start, run)))
         return tuple(lax.dynamic_update_slice_in_dim(x, part, start, 0) for x, part in zip(arrays, parts, strict=True))
 
     if turns == 1:
-        arrays = quantize(tiles)
+        arrays = like = quantize(tiles)
     else:
-        tile = jax.eval_shape(quantize, jax.ShapeDtypeStruct((1, layout.TILE, columns), tiles.dtype))
-        arrays = tuple(jnp.zeros((len(tiles), *x.shape[1:]), x.dtype) for x in tile)
+        like = jax.eval_shape(quantize, jax.ShapeDtypeStruct((1, layout.TILE, columns), tiles.dtype))
+        arrays = tuple(jnp.zeros((len(tiles), x.size), x.dtype) for x in like)
         arrays = lax.fori_loop(0, turns, turn, arrays) if turns else arrays
-    return tuple(x.reshape(*leading, -(-rows // layout.TILE), *x.shape[1:]) for x in arrays)
+    count = -(-rows // layout.TILE)
+    return tuple(x.reshape(*leading, count, *tile.shape[1:]) for x, tile in zip(arrays, like, strict=True))
 
 
 @jax.jit

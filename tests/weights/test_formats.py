@@ -110,6 +110,18 @@ def test_leading_axes():
         ("FP8", 0xD9E0DF86),
         ("INT4", 0xB305FA89),
         ("INT4_ZP", 0xA5D006BC),
+        ("Q2_K", 0xBBBB5B68),
+        ("Q4_0", 0x1068B207),
+        ("Q4_1", 0x4CE75C4A),
+        ("Q5_0", 0xDB2908C9),
+        ("Q5_1", 0xEF895D95),
+        ("IQ4_NL", 0xC6A628C1),
+        ("IQ4_XS", 0xE7F6FB91),
+        ("MXFP4", 0x500454F2),
+        ("NVFP4", 0xF823764C),
+        ("NVFP4_GLOBAL", 0x001BFFC9),
+        ("FP8_BLOCKS", 0x7E38F7B7),
+        ("INT8_ZP", 0x78F05AB9),
     ],
 )
 def test_the_stored_layout_does_not_change(format, checksum):
@@ -119,9 +131,11 @@ def test_the_stored_layout_does_not_change(format, checksum):
         if not isinstance(x, np.ndarray):
             return x
         bytes_ = (np.arange(x.nbytes) ** 2 // 7 % 251).astype(np.uint8) & 0xFB | 8  # No float is NaN or subnormal.
-        return bytes_.view(x.dtype).reshape(x.shape)
+        values = bytes_.view(x.dtype).reshape(x.shape)
+        return values % 257 if x.dtype == np.int16 else values  # Zero points.
 
-    w = samples.build(format, *map(counting, samples.sources(format, ROWS, COLUMNS)))
+    columns = COLUMNS if format in samples.FORMATS else cases.ragged(format, COLUMNS)
+    w = samples.build(format, *map(counting, samples.sources(format, ROWS, columns)))
     assert zlib.crc32(b"".join(f"{x.shape}{x.dtype}".encode() + x.tobytes() for x in jax.tree.leaves(w))) == checksum
 
 

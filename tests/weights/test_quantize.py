@@ -1,10 +1,10 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxkern import QuantizedWeight
 from jaxkern._weights import weight
+from tests import offline
 from tests.helpers import assert_same_bits
 from tests.weights.cases import normal
 
@@ -37,7 +37,7 @@ def test_runs_of_tiles_change_no_bit(monkeypatch):
     assert_same_bits(QuantizedWeight.quantize(dense.astype(np.float32), "Q8_0"), whole)  # A new dtype is traced anew.
 
 
+@pytest.mark.offline
 def test_a_stack_of_experts_takes_bounded_memory():
-    dense = jax.ShapeDtypeStruct((256, 2048, 2048), jnp.float32)
-    program = jax.jit(lambda x: QuantizedWeight.quantize(x, "Q4_K")).lower(dense).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 2**28
+    program = offline.compile(lambda x: QuantizedWeight.quantize(x, "FP8"), offline.array(256, 2048, 2048))
+    assert program.temp_bytes < 2**27
