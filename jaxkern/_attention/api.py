@@ -83,6 +83,16 @@ def attention(
 
     Returns:
         `out`, like `q`; or `(out, lse)`, with a float32 `lse` `[B, Tq, Hq]`. Padding gives 0 and −inf.
+
+    Examples:
+        With equal scores, each token averages the values that it sees:
+
+        >>> q = k = jnp.zeros((4, 1, 1))
+        >>> v = jnp.array([2.0, 4.0, 6.0, 8.0]).reshape(4, 1, 1)
+        >>> print(jaxkern.attention(q, k, v).ravel())
+        [2. 3. 4. 5.]
+        >>> print(jaxkern.attention(q, k, v, segment_ids=jnp.array([0, 0, 1, 1])).ravel())
+        [2. 3. 6. 7.]
     """
     shapes = checks.Shapes()
     inputs = Inputs.checked(shapes, q, k, segment_ids, None)

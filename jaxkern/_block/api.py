@@ -28,7 +28,7 @@ def gated_delta_net(
     axis_name: Hashable | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, GatedDeltaNetState]:
-    """One Gated DeltaNet block over a batch of sequences: for training, prefill and decode alike.
+    """One Gated DeltaNet block over a batch of sequences: for training, prefill and decode alike. It computes::
 
         h = rms_norm(x)        q, k, v = silu(conv(h·W))        o = gated_delta_rule(q, k, v, g(h), beta(h))
         y = x + (rms_norm(o)·output_gate(h·Wz))·Wout
@@ -45,6 +45,12 @@ def gated_delta_net(
 
     Returns:
         The output `[B, T, hidden]` and the state after it. Both are differentiable.
+
+    Examples:
+        >>> params = jaxkern.GatedDeltaNetParams.init(jax.random.key(0), 64, 2, 4, key_dim=16, value_dim=16)
+        >>> y, state = jaxkern.gated_delta_net(params, jnp.ones((2, 10, 64), jnp.bfloat16))
+        >>> y.shape, state.delta.shape
+        ((2, 10, 64), (2, 4, 16, 16))
     """
     shapes = checks.Shapes()
     params = _params(shapes, params)

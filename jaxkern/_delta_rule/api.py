@@ -33,7 +33,7 @@ def gated_delta_rule(
     implementation: Implementation | None = None,
     config: DeltaRuleConfig | None = None,
 ) -> tuple[Array, Array]:
-    """The gated delta rule over a batch of sequences. For each token and value head:
+    """The gated delta rule over a batch of sequences. For each token and value head::
 
         S ← exp(g)·S      u = beta·(v − Sᵀk)      S ← S + k uᵀ      out = scale·Sᵀq
 
@@ -57,6 +57,15 @@ def gated_delta_rule(
 
     Returns:
         The output `[B, T, Hv, V]` and the final state `[B, Hv, K, V]`. Both are differentiable.
+
+    Examples:
+        With one unit key, no decay and `beta = 0.5`, each token moves the state halfway to its value:
+
+        >>> q = k = jnp.ones((3, 1, 1))
+        >>> v, g, beta = jnp.full((3, 1, 1), 8.0), jnp.zeros((3, 1)), jnp.full((3, 1), 0.5)
+        >>> out, state = jaxkern.gated_delta_rule(q, k, v, g, beta)
+        >>> print(out.ravel(), state.ravel())
+        [4. 6. 7.] [7.]
     """
     split.check_axis(axis_name)
     shapes, given_ids = checks.Shapes(), segment_ids
@@ -116,6 +125,16 @@ def ragged_gated_delta_rule(
 
     Returns:
         The output `[N, Hv, V]`, zero for skipped sequences and for tokens in no sequence, and the new pool.
+
+    Examples:
+        Two tokens continue slot 2, and one continues slot 0:
+
+        >>> q = k = jnp.ones((3, 1, 1))
+        >>> v, g, beta = jnp.full((3, 1, 1), 8.0), jnp.zeros((3, 1)), jnp.full((3, 1), 0.5)
+        >>> pool, cu_seqlens, slots = jnp.zeros((3, 1, 1, 1)), jnp.array([0, 2, 3]), jnp.array([2, 0])
+        >>> out, pool = jaxkern.ragged_gated_delta_rule(q, k, v, g, beta, pool, cu_seqlens, slots)
+        >>> print(out.ravel(), pool.ravel())
+        [4. 6. 4.] [4. 0. 6.]
     """
     shapes = checks.Shapes()
     q, k, v, g, beta = _tokens(shapes, "N", q, k, v, g, beta)

@@ -58,6 +58,15 @@ def routed_experts(
 
     Returns:
         `[..., hidden]`.
+
+    Examples:
+        Each of 5 tokens takes the best 2 of 4 experts:
+
+        >>> x, router = jnp.ones((5, 32)), jax.random.normal(jax.random.key(0), (4, 32))
+        >>> w_gate, w_up, w_down = jnp.ones((4, 16, 32)), jnp.ones((4, 16, 32)), jnp.ones((4, 32, 16))
+        >>> scores, experts = jax.lax.top_k(x @ router.T, 2)
+        >>> jaxkern.routed_experts(x, experts, jax.nn.softmax(scores), w_gate, w_up, w_down).shape
+        (5, 32)
     """
     shapes = checks.Shapes()
     x = shapes.floats("x", x, "*B hidden")
@@ -92,6 +101,11 @@ def grouped_matmul(
 
     Returns:
         `[M, N]`, with zeros in the rows past the last group.
+
+    Examples:
+        >>> w = jnp.array([10.0, 20.0]).reshape(2, 1, 1)
+        >>> print(jaxkern.grouped_matmul(jnp.ones((4, 1)), w, jnp.array([1, 2])).ravel())
+        [10. 20. 20.  0.]
     """
     shapes = checks.Shapes()
     x, stack = shapes.floats("x", x, "M K"), _checked_stack(shapes, "w", w, "E N K")

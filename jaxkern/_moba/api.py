@@ -42,6 +42,11 @@ def moba_select(
     Returns:
         int32 `[B, Tq, Hq, top_k]`, in any order, with −1 where there are fewer. Blocks count from the first token of
         the query's document. A `top_k` of `None` or ≤ 0 gives all earlier blocks, in `(T − 1) // block_size` places.
+
+    Examples:
+        >>> q, k = jnp.ones((6, 1, 1)), jnp.array([1.0, 1.0, 5.0, 5.0, 3.0, 3.0]).reshape(6, 1, 1)
+        >>> print(jaxkern.moba_select(q, k, block_size=2, top_k=1).ravel())
+        [-1 -1  0  0  1  1]
     """
     inputs = Inputs.checked(checks.Shapes(), q, k, segment_ids, kv_lens)
     size, top_k, slots = _options(inputs, block_size, top_k)

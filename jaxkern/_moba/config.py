@@ -7,7 +7,7 @@ from jaxkern._common import checks
 
 @dataclasses.dataclass(frozen=True)
 class MobaConfig:
-    """The fields are free to change between releases.
+    """How the MoBA kernels divide their work. The fields are free to change between releases.
 
     Attributes:
         run_length: a block's list of queries is shared out over SMs in runs of at most this many.

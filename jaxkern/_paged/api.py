@@ -83,6 +83,16 @@ def paged_attention(
     Returns:
         `out`, like `q`; or `(out, lse)`, with a float32 `lse` shaped like `q` without `D`. A row that sees nothing,
         or belongs to no sequence, gives 0 and −inf.
+
+    Examples:
+        One query attends to three cached tokens, which lie in pages 3 and 1:
+
+        >>> cache = jaxkern.PagedKVCache.create(num_pages=4, page_size=2, num_kv_heads=1, head_dim=1, k_format="fp32")
+        >>> page_table = jnp.array([[3, 1]])
+        >>> k, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> cache = jaxkern.append_kv(cache, k, v, jaxkern.kv_slots(cache, page_table, 0, jnp.arange(3)))
+        >>> print(jaxkern.paged_attention(jnp.ones((1, 1, 1, 1)), cache, page_table, jnp.array([3])).ravel())
+        [4.]
     """
     shapes, ragged = checks.Shapes(), cu_q_lens is not None
     cache = check_cache(shapes, cache)

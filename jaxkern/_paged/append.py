@@ -85,6 +85,11 @@ def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, pos
         page_table: `[B, pages]`.
         seq_ids: each token's row of the table.
         positions: each token's position in its sequence. The two broadcast against each other.
+
+    Examples:
+        >>> cache = jaxkern.PagedKVCache.create(num_pages=4, page_size=16, num_kv_heads=1, head_dim=64)
+        >>> print(jaxkern.kv_slots(cache, jnp.array([[3, 1]]), 0, jnp.array([0, 15, 16, 32])))
+        [48 63 16 -1]
     """
     shapes = checks.Shapes()
     cache = check_cache(shapes, cache)

@@ -67,26 +67,32 @@ class PagedKVCache:
 
     @property
     def num_pages(self) -> int:
+        """How many pages the pool has."""
         return self.k_pages.shape[-4]
 
     @property
     def page_size(self) -> int:
+        """How many tokens a page holds."""
         return self.k_pages.shape[-3]
 
     @property
     def num_kv_heads(self) -> int:
+        """How many heads K and V have."""
         return self.k_pages.shape[-2]
 
     @property
     def head_dim(self) -> int:
+        """How many channels a head has."""
         return self.k_pages.shape[-1]
 
     @property
     def k_format(self) -> str:
+        """The name of K's format, as `create` takes it."""
         return _format(self.k_pages)
 
     @property
     def v_format(self) -> str:
+        """The name of V's format, as `create` takes it."""
         return _format(self.v_pages)
 
     @property
@@ -96,6 +102,7 @@ class PagedKVCache:
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes."""
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def to_dict(self) -> dict[str, np.ndarray]:

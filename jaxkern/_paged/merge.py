@@ -25,6 +25,13 @@ def merge_attention(
 
     Returns:
         `(out, lse)`. `out` has the first part's dtype.
+
+    Examples:
+        One key with the value 2, and three with a mean of 6, all of score 0:
+
+        >>> out, lse = jaxkern.merge_attention(jnp.array([[2.0], [6.0]]), jnp.log(jnp.array([1.0, 3.0])))
+        >>> print(f"{out[0]:.2f} {jnp.exp(lse):.2f}")
+        5.00 4.00
     """
     shapes = checks.Shapes()
     logits = [shapes.floats(f"lses[{i}]", x, "*rows") for i, x in enumerate(_parts("lses", lses))]

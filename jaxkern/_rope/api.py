@@ -47,7 +47,8 @@ def qk_norm_rope(
         rotary_dim: how many leading channels, r, are rotated. By default all, or twice the length of `inv_freq`.
         theta: pair `j` turns by `position·theta^(−2j/r)`, computed in float32.
         inv_freq: `[r/2]`, replaces `theta^(−2j/r)`.
-        interleaved: pairs channels `(2j, 2j + 1)` rather than `(j, j + r/2)`.
+        interleaved: pairs channels `(2j, 2j + 1)` rather than `(j, j + r/2)`. A checkpoint's `mrope_interleaved`
+            means something else: leave this False for it.
         eps: added to the mean square.
         mrope_section: how many pairs each of three position axes turns, r/2 in all. Pair `j` takes axis `a = j % 3`
             while `j < 3·mrope_section[a]`, and axis 0 after that.
@@ -56,6 +57,14 @@ def qk_norm_rope(
 
     Returns:
         The new q and k, in their own shapes and dtypes.
+
+    Examples:
+        At position 1, the first pair turns by one radian:
+
+        >>> x = jnp.array([1.0, 0.0]).reshape(1, 1, 2)
+        >>> q, k = jaxkern.qk_norm_rope(x, x, jnp.array([1]))
+        >>> print(f"{q[0, 0, 0]:.2f} {q[0, 0, 1]:.2f}")
+        0.54 0.84
     """
     shapes = checks.Shapes()
     q, k = shapes.floats("q", q, "*B T Hq D"), shapes.floats("k", k, "*B T Hk D")

@@ -44,6 +44,12 @@ def quantized_matmul(
 
     Returns:
         `[..., N]`.
+
+    Examples:
+        >>> w = jaxkern.QuantizedWeight.quantize(jnp.full((16, 256), 0.5), "FP8")
+        >>> y = jaxkern.quantized_matmul(jnp.ones((2, 256), jnp.bfloat16), w)
+        >>> y.shape, float(y[0, 0])
+        ((2, 16), 128.0)
     """
     shapes = checks.Shapes()
     x = shapes.floats("x", x, "*B K")

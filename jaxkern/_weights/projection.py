@@ -24,7 +24,7 @@ OPERANDS: dict[str | None, dict[str, str]] = {
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Projection:
-    """`y = weight·x`, or `y = silu(weight·x)·(up·x)` for a gate/up pair. The methods add an epilogue.
+    """`y = weight·x`, or `y = silu(weight·x)·(up·x)` for a gate/up pair. The methods add an epilogue::
 
         Projection(w_b).sigmoid()
         Projection(w_a, dtype=jnp.float32).decay_gate(a, dt)

@@ -1,7 +1,6 @@
-"""Whole Qwen3.5, Qwen3.5-MoE and Qwen3-Next text models, as plain functions over pytrees.
+"""Whole Qwen3.5, Qwen3.5-MoE and Qwen3-Next text models, as plain functions over pytrees."""
 
-`model.py` has the weights and `layers.py` the maths; `training.py` and `serving.py` each put them together.
-"""
+# `model.py` has the weights and `layers.py` the maths; `training.py` and `serving.py` each put them together.
 
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.generation import generate, stream

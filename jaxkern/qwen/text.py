@@ -43,6 +43,7 @@ class Tokenizer:
         self.end_ids: tuple[int, ...] = () if end is None else (end,)
 
     def encode(self, text: str) -> list[int]:
+        """The ids of a text, without the chat template."""
         return list(self._tokenizer.encode(text).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
