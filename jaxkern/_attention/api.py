@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._attention import xla
+from jaxkern._attention import pairs, xla
 from jaxkern._attention.dense import launch
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, transforms, triton_support
@@ -62,10 +62,12 @@ def attention(
     window: int | None = None,
     scale: float | jax.Array | None = None,
     segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     return_lse: bool = False,
     implementation: dispatch.Implementation | None = None,
 ) -> Any:
-    """Dense softmax attention. Differentiable in `q`, `k` and `v`.
+    """Dense softmax attention. Differentiable in `q`, `k`, `v` and `bias`.
 
     The queries are the last `Tq` of the `T` tokens. The one at position `p` sees key `j` when both are in the same
     document, `j ≤ p` if `causal`, and `p − j < window` if there is one. Query head `h` reads KV head `h // (Hq / Hkv)`.
@@ -78,6 +80,9 @@ def attention(
         window: how far back a query sees, counting its own position.
         scale: multiplies `q·k`; `D**-0.5` by default.
         segment_ids: `[B, T]`. A document is a run of equal ids, and a negative id is padding.
+        mask: true, or 1, where a query may see a key. It broadcasts to `[B, Hq, Tq, T]`, and only hides more keys:
+            `causal` still applies. A query that sees no key gives what padding does. It takes the XLA form.
+        bias: added to the scaled logits, and broadcast in the same way. It takes the XLA form.
         return_lse: also return the log of each softmax's denominator.
         implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
 
@@ -100,8 +105,13 @@ def attention(
     inputs = inputs._replace(q=q, v=shapes.floats("v", v, "*B T Hkv D"))
     causal, return_lse = checks.flag("causal", causal), checks.flag("return_lse", return_lse)
     window = None if window is None else min(checks.integer("window", window), shapes["T"])
-    choice = choose("attention", implementation, q)
-    out, lse = dense(inputs, choice=choice, scale=scale, causal=causal, window=window)
+    if mask is None and bias is None:
+        choice = choose("attention", implementation, q)
+        out, lse = dense(inputs, choice=choice, scale=scale, causal=causal, window=window)
+    else:
+        mask, bias = pairs.checked(shapes, mask, bias)
+        choose("attention", implementation, q, "the kernels take no mask or bias, only causal, window and segment_ids")
+        out, lse = _with_pairs(inputs, mask, bias, scale=scale, causal=causal, window=window)
     return (out, lse) if return_lse else out
 
 
@@ -124,6 +134,23 @@ def dense(inputs: Inputs, *, choice: dispatch.Choice, scale: float, causal: bool
     )
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "causal", "window"))
+def _with_pairs(inputs: Inputs, mask: Any, bias: Any, *, scale: float, causal: bool, window: int | None) -> tuple:
+    def form(*args: Any) -> tuple:
+        x, mask, bias = Inputs(*args[:-2]), *args[-2:]
+        spans = dataclasses.replace(x.spans(), causal=causal, window=window)
+        return xla.attend(x.q, x.k.astype(x.q.dtype), x.v.astype(x.q.dtype), spans, scale, mask, bias)
+
+    if not inputs.q.size:
+        return _nothing(inputs.q)
+    layout = Layout(INPUTS | {"mask": pairs.pattern(mask), "bias": pairs.pattern(bias)}, outputs=_RESULTS)
+    return transforms.portable(form, layout, *inputs, mask, bias)
+
+
+def _nothing(q: jax.Array) -> tuple:
+    return jnp.zeros_like(q), jnp.zeros_like(q[..., 0], xla.wide(q))
+
+
 def run(
     choice: dispatch.Choice,
     inputs: Inputs,
@@ -135,7 +162,7 @@ def run(
     """`(out, lse)` by the chosen form. The forms see one batch axis."""
     q = inputs.q
     if not q.size:
-        return jnp.zeros_like(q), jnp.zeros_like(q[..., 0], xla.wide(q))
+        return _nothing(q)
 
     @kernel_settings()
     def kernel_forward(*args: Any, keep: bool) -> tuple:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._attention import pairs
 from jaxkern._attention.spans import Spans, pad_tokens, take_runs
 from jaxkern._common.masking import only
 
@@ -46,7 +47,9 @@ def in_chunks(f: Callable[..., Any], size: int, *arrays: jax.Array) -> Any:
     return jax.tree.map(join, results)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float) -> tuple[jax.Array, jax.Array]:
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, mask: Any = None, bias: Any = None
+) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`. A chunk meets only the keys that its window reaches."""
 
     def chunk(first_query: Any, q: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -54,9 +57,15 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float)
         real = take_runs(spans.end, first, reach) > 0
         keys, values = (only(real, take_runs(x, first, reach)) for x in (k, v))
         key = first[:, None, None] + jnp.arange(reach)
-        seen = (key >= low[..., None]) & (key < high[..., None])
+        seen = ((key >= low[..., None]) & (key < high[..., None]))[:, None, None]
         logits = product("bthgd,bshd->bhgts", by_kv_head(only(low < high, q), k), keys) * scale
-        weights, lse = softmax(logits, seen[:, None, None])
+        own = lambda x: pairs.window(x, first_query + jnp.arange(q.shape[1]), key[:, 0], k.shape[2])
+        if mask is not None:
+            seen &= own(mask)
+        if bias is not None:
+            added = own(bias).astype(logits.dtype)
+            logits, seen = logits + added, seen & (added != -jnp.inf)
+        weights, lse = softmax(logits, seen)
         out = product("bhgts,bshd->bthgd", weights, values).astype(q.dtype)
         return only(low < high, out.reshape(q.shape)), jnp.moveaxis(lse, 3, 1).reshape(q.shape[:-1])
 

@@ -33,16 +33,21 @@ class Shapes:
     def batch(self, axis: str = "B") -> tuple[int, ...]:
         return self._seen[f"*{axis}"][0]
 
+    def array(self, name: str, x: Any, pattern: str) -> jax.Array | np.ndarray:
+        """`x` as it came, whatever its dtype."""
+        self.match(name, _array(name, x).shape, pattern)
+        return x
+
     def floats(self, name: str, x: Any, pattern: str, dtypes: tuple[str, ...] = FLOATS) -> jax.Array:
         """`x` as a JAX array, with its dtype kept."""
-        self.match(name, _array(name, x).shape, pattern)
+        x = self.array(name, x, pattern)
         if jax.dtypes.canonicalize_dtype(x.dtype).name not in dtypes:
             raise TypeError(f"{name} has dtype {x.dtype}; it should be {' or '.join(dtypes)}")
         return jnp.asarray(x)
 
     def integers(self, name: str, x: Any, pattern: str) -> jax.Array | np.ndarray:
         """`x` as it came, once it is known to hold integers."""
-        self.match(name, _array(name, x).shape, pattern)
+        x = self.array(name, x, pattern)
         if not jnp.issubdtype(x.dtype, jnp.integer):
             raise TypeError(f"{name} has dtype {x.dtype}; it should have an integer dtype")
         return x

@@ -1,5 +1,7 @@
 """The manual's Flax NNX and Equinox modules. Each is skipped without its library."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,3 +34,13 @@ def test_equinox_finds_every_parameter():
     eqx = pytest.importorskip("equinox")
     layer = run_example("docs/examples.md", 1)["DeltaNet"](HIDDEN, jax.random.key(0))
     assert_gradients_of_the_function(eqx.filter_jit(eqx.filter_grad(loss))(layer), layer.params)
+
+
+def test_a_linen_layer_passes_its_mask_on():
+    linen = pytest.importorskip("flax.linen")
+    x, real = np.random.default_rng(0).standard_normal((2, 6, 8), np.float32), np.arange(6) < np.array([[6], [4]])
+    mask, theirs = linen.make_attention_mask(np.ones((2, 6)), real), linen.MultiHeadDotProductAttention(2)
+    ours = theirs.clone(attention_fn=functools.partial(jaxkern.attention, causal=False, implementation="xla"))
+    params = theirs.init(jax.random.key(0), x)
+    with jax.default_matmul_precision("highest"):
+        assert_close(*(jax.jit(layer.apply)(params, x, mask=mask) for layer in (ours, theirs)), limit("float32"))
