@@ -105,7 +105,8 @@ def _from_hf(c: Config, found: Tensors, settings: Mapping[str, Any], dtype: str)
         mlp = _mlp(c, at, "mlp.{}_proj", c.intermediate_size) if i in c.mlp_only_layers else moe(at)
         return Layer(mixer=mixer(at, kind), mlp_norm=norm(at, "post_attention_layernorm", c.hidden_size), mlp=mlp)
 
-    embedding, head = cast(text.matrix("embed_tokens", c.vocab_size, c.hidden_size), dtype), None
+    embedding: Matrix = cast(text.matrix("embed_tokens", c.vocab_size, c.hidden_size), dtype)
+    head: Matrix = None
     if not c.tie_word_embeddings or found.has_matrix("lm_head"):
         head = cast(found.matrix("lm_head", c.vocab_size, c.hidden_size), dtype)
     if c.tie_word_embeddings and is_dense(head) and is_dense(embedding) and jnp.array_equal(head, embedding):

@@ -109,6 +109,9 @@ class Model:
     config: Config = dataclasses.field(metadata={"static": True})
     dtype: str = dataclasses.field(metadata={"static": True})
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
     def __repr__(self) -> str:
         return f"Model({self.config.model_type}, {len(self.layers)} layers of {self.config.hidden_size}, {self.dtype})"
 

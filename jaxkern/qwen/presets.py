@@ -12,7 +12,7 @@ _SHARED = {
     "num_key_value_heads": 2,
     "rope_theta": 1e7,
 }
-_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8}
+_EXPERTS: dict[str, Any] = {"num_experts": 256, "num_experts_per_tok": 8}
 _EXPERTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "model_type": "qwen3_5_moe"}
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -95,6 +95,8 @@ def step(
     bounds = shapes.indices("cu_seqlens", cu_seqlens, f"{len(slots) + 1}")
     table, lengths = shapes.indices("page_table", page_table, "S pages"), shapes.indices("kv_lens", kv_lens, "S")
     sources = slots if read_slots is None else shapes.indices("read_slots", read_slots, "S")
+    if not len(tokens):
+        raise ValueError("tokens is empty; it should have at least one, which may be padding")
 
     counts = jnp.diff(bounds)
     live = (counts > 0) & (slots >= 0)
@@ -115,7 +117,9 @@ def step(
         return jaxkern.paged_attention(q, cache, table, lengths, **options), cache
 
     x, new = layers.embed(model, jnp.where(sequences < 0, -1, tokens)), []
+    pool: Any
     for layer, pool in zip(model.layers, state.layers, strict=True):
+        sharding.refuse_fsdp(layer.mixer)
         if isinstance(layer.mixer, Attention):
             x, pool = layers.attention(
                 config, layer.mixer, x, positions, functools.partial(attend, pool), implementation

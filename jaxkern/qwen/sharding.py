@@ -102,6 +102,15 @@ def gather_for[T](x: Array, weights: T) -> T:
     return jax.tree.map(lambda w: _reshard(w, *map(kept, axes(w))), weights) if batch else weights
 
 
+def refuse_fsdp(mixer: Any) -> None:
+    """Tensor parallelism never splits the rows of a block's `out_proj`, so they tell of FSDP."""
+    if not isinstance(mixer, Attention) and (split := axes(jax.tree.leaves(mixer.out_proj)[0])[0]) is not None:
+        raise ValueError(
+            f"the model is split for FSDP over {split!r}, which only `logits` and `loss` take, with the batch split "
+            "over that axis too; otherwise use partition_specs without fsdp"
+        )
+
+
 def split_like[T](x: Array, f: Callable[..., T], *args: Any) -> T:
     """`f(*args)`, partitioned by the compiler, with the leading axes of its results split as those of `x` are."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
@@ -123,6 +132,7 @@ def product_of_split_input(h: Array, weight: Matrix, implementation: Any) -> Arr
 
 def place_pool[T](mixer: Any, pool: T) -> T:
     """A layer's pool of slots or pages, with its heads on the devices that have the layer's."""
+    refuse_fsdp(mixer)
     keys = getattr(jax.tree.leaves(mixer.k_proj)[0], "sharding", None)
     if not isinstance(keys, NamedSharding):
         return pool

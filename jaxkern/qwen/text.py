@@ -76,9 +76,8 @@ class Tokenizer:
         if hasattr(self._tokenizer, "decode_stream"):  # From tokenizers 1.0 on.
             step = self._tokenizer.decode_stream(skip_special_tokens=True).step
         else:
-            from tokenizers.decoders import DecodeStream
-
-            step = functools.partial(DecodeStream(skip_special_tokens=True).step, self._tokenizer)
+            decoders = importlib.import_module("tokenizers.decoders")
+            step = functools.partial(decoders.DecodeStream(skip_special_tokens=True).step, self._tokenizer)
         return filter(None, (step(int(token)) for token in ids))
 
 
@@ -88,7 +87,7 @@ def _read(path: Path) -> Any:
     if not path.is_file():
         raise ValueError(f"it has no {path.name}")
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer: Any = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The package raises nothing narrower.
         raise ValueError(f"{path.name} is damaged: {error}") from None
     # A fine-tuning script can leave its truncation and padding in the file, and they would change the prompt.

@@ -83,8 +83,8 @@ def _hidden(
         positions, tokens = positions - lax.cummax(starts, ids.ndim - 1), jnp.where(ids < 0, -1, tokens)
 
     ends = sharding.gather_for(tokens, dataclasses.replace(model, layers=()))
-    x, run = layers.embed(ends, tokens), functools.partial(run_layer, config, implementation)
-    run = jax.checkpoint(run) if recompute else run
+    x, plain = layers.embed(ends, tokens), functools.partial(run_layer, config, implementation)
+    run = jax.checkpoint(plain) if recompute else plain
     for layer in model.layers:
         x = run(layer, x, positions, ids)
     return layers.head(ends), layers.rms_norm(config, x, ends.norm), ids
@@ -94,6 +94,7 @@ def run_layer(
     config: Config, implementation: Implementation | None, layer: Layer, x: Array, positions: Array, ids: Array | None
 ) -> Array:
     layer = sharding.gather_for(x, layer)
+    sharding.refuse_fsdp(layer.mixer)
     if isinstance(layer.mixer, Attention):
         attend = lambda *qkv: (jaxkern.attention(*qkv, segment_ids=ids, implementation=implementation), None)
         x, _ = layers.attention(config, layer.mixer, x, positions, attend, implementation)
@@ -122,7 +123,7 @@ def _summed_loss(implementation: Implementation | None, head: Matrix, h: Array, 
 
 
 @_summed_loss.defjvp
-def _(implementation: Implementation | None, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _(implementation: Implementation | None, primals: tuple, tangents: tuple) -> tuple:
     """Takes each piece's gradients while its logits are there, so that none is computed twice.
 
     The head's gradient is summed over the pieces in float32. A scan's own derivative would sum it in the head's dtype.

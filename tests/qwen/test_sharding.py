@@ -77,7 +77,12 @@ def test_generate_with_heads_and_experts_split():
     assert qwen.generate(model, [want["tokens"][0, :21]], max_tokens=8, chunk_size=16) == [want["greedy"].tolist()]
 
 
-def test_fsdp_needs_an_axis_of_its_own():
+def test_fsdp_needs_an_axis_that_splits_the_batch():
+    model = place(cases.model("qwen3_5"), mesh_of(jax.devices("cpu"), 2, 2), fsdp="data")
+    with pytest.raises(ValueError, match="split for FSDP over 'data'"):
+        qwen.generate(model, [[1]], max_tokens=1)
+    with pytest.raises(ValueError, match="split for FSDP over 'data'"):
+        jax.eval_shape(qwen.logits, model, np.zeros((2, 4), int))
     with pytest.raises(ValueError, match="fsdp is 'model'"):
         qwen.partition_specs(cases.model("qwen3_5"), tensor="model", fsdp="model")
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxkern
 from jaxkern import qwen
-from tests.helpers import assert_close
+from tests.helpers import assert_close, run_example
 from tests.qwen import cases
 
 pytestmark = cases.float32
@@ -74,6 +74,13 @@ def test_targets_that_do_not_count_or_do_not_exist():
     loss, gradients = cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], -1))
     assert loss == 0 and not any(map(np.any, jax.device_get(jax.tree.leaves(gradients))))
     assert cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], 48))[0] == np.inf
+
+
+def test_the_manuals_example():
+    pick = lambda names: (names["logits"], names["model"], names["gradients"])
+    logits, model, gradients = jax.eval_shape(lambda: pick(run_example("docs/qwen.md")))
+    assert (logits.shape, logits.dtype) == ((2, 64, 512), jnp.float32)
+    assert jax.tree.leaves(gradients) == jax.tree.leaves(model)
 
 
 def largest_array(jaxpr):
