@@ -66,28 +66,6 @@ def gates():
     np.savez(DATA / "gates.npz", output_gate_type=sigmoid(x)[0], linear_allow_neg_eigval=doubled(x)[0])
 
 
-def model():
-    config = transformers.Qwen3_5TextConfig(
-        **SIZES,
-        vocab_size=64,
-        intermediate_size=48,
-        num_hidden_layers=2,
-        layer_types=["linear_attention", "full_attention"],
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=32,
-    )
-    lm = randomize(transformers.Qwen3_5ForCausalLM(config))
-    lm.save_pretrained(DATA / "tiny_qwen3_5")
-    results = {}
-    for i, length in enumerate((21, 2, 9)):
-        prompt = torch.randint(config.vocab_size, (1, length))
-        tokens = lm.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6, do_sample=False)
-        results |= {f"prompt_{i}": prompt[0], f"tokens_{i}": tokens[0, length:]}
-        results[f"logits_{i}"] = lm(tokens).logits[0, length - 1 : -1]
-    np.savez(DATA / "tiny_qwen3_5.npz", **{key: x.numpy() for key, x in results.items()})
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -95,5 +73,4 @@ if __name__ == "__main__":
     block("qwen3_5", transformers.Qwen3_5TextConfig(**SIZES), qwen3_5.Qwen3_5RMSNorm, qwen3_5.Qwen3_5GatedDeltaNet)
     next_config = transformers.Qwen3NextConfig(**SIZES)
     block("qwen3_next", next_config, qwen3_next.Qwen3NextRMSNorm, qwen3_next.Qwen3NextGatedDeltaNet)
-    model()
     gates()
