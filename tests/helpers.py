@@ -25,10 +25,11 @@ def on_gpu(*case):
     return pytest.param(*case, marks=pytest.mark.gpu)
 
 
-def run_example(page, index=0):
-    """Runs one of a Markdown page's Python blocks, and returns the names that it sets."""
+def run_example(page, *indices):
+    """Runs some of a Markdown page's Python blocks, by default the first, and returns the names that they set."""
     text, names = (Path(__file__).parents[1] / page).read_text(encoding="utf-8"), {}
-    exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[index], names)
+    for index in indices or [0]:
+        exec(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[index], names)
     return names
 
 

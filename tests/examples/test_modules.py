@@ -44,3 +44,15 @@ def test_a_linen_layer_passes_its_mask_on():
     params = theirs.init(jax.random.key(0), x)
     with jax.default_matmul_precision("highest"):
         assert_close(*(jax.jit(layer.apply)(params, x, mask=mask) for layer in (ours, theirs)), limit("float32"))
+
+
+@pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning")  # Flax computes in float32.
+def test_an_nnx_layer_takes_the_manuals_attention():
+    nnx = pytest.importorskip("flax.nnx")
+    x, options = np.random.default_rng(0).standard_normal((1, 6, 8), np.float32), {"decode": False, "is_causal": True}
+    ours = {"attention_fn": run_example("docs/attention.md", 1)["flax_attention"]}
+    layer = lambda **settings: nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0), **settings)
+    with jax.default_matmul_precision("highest"):
+        assert_close(layer(**ours)(x, **options), layer()(x, **options), limit("float32"))
+    with pytest.raises(ValueError, match="no dropout"):
+        layer(dropout_rate=0.1, deterministic=False, **ours)(x, **options)
