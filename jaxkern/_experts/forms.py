@@ -20,7 +20,8 @@ from jaxkern._common import dispatch
 from jaxkern._common.masking import only
 from jaxkern._experts import schedule
 from jaxkern._experts.config import ExpertsConfig, Path
-from jaxkern._experts.mosaic import combine, grouped, outer, panels, sort, split_k
+from jaxkern._experts.mosaic import combine, outer, panels, sort, split_k
+from jaxkern._experts.mosaic.grouped import products
 from jaxkern._experts.mosaic.pipeline import Source
 from jaxkern._experts.mosaic.stacks import Stack
 from jaxkern._experts.schedule import Groups, Tiles
@@ -87,8 +88,8 @@ def routed_forward(
         return [combine.combine(results, experts, weights, experts=count)]
     order, rows, groups = sort.route(experts, count)
     tiles = _tiles(groups, experts.size, stacks, config)
-    h, *kept = grouped.activate(Source(x, order, top), gate, up, tiles, keep=keep)
-    return [combine.combine(grouped.multiply(Source(h), down, tiles), rows, weights), *kept]
+    h, *kept = products.activate(Source(x, order, top), gate, up, tiles, keep=keep)
+    return [combine.combine(products.multiply(Source(h), down, tiles), rows, weights), *kept]
 
 
 def routed_backward(
@@ -108,13 +109,13 @@ def routed_backward(
     tiles, (gate, up, down) = _tiles(groups, experts.size, stacks, config), (_operand(w, x.dtype) for w in stacks)
     xs, dys = Source(x, order, top), Source(dy, order, top)
 
-    dh = grouped.multiply_transposed([(dys, down)], tiles).astype(jnp.float32)
+    dh = products.multiply_transposed([(dys, down)], tiles).astype(jnp.float32)
     share = weights.reshape(-1).at[order].get(mode="promise_in_bounds").astype(jnp.float32)[:, None]
     h, pullback = jax.vjp(swiglu, *(product.astype(jnp.float32) for product in kept))
     dg, du, weighted = (value.astype(x.dtype) for value in (*pullback(share * dh), share * h))
     dweights = only(rows >= 0, jnp.sum(dh * h, 1).at[rows].get(mode="clip"))
 
-    dx = combine.combine(grouped.multiply_transposed([(Source(dg), gate), (Source(du), up)], tiles), rows, None)
+    dx = combine.combine(products.multiply_transposed([(Source(dg), gate), (Source(du), up)], tiles), rows, None)
     factors = (dg, xs, False), (du, xs, False), (weighted, dys, True)
     dstacks = [
         None if isinstance(w, QuantizedWeight) else outer.multiply(a, b, groups, transposed=transposed)
@@ -124,10 +125,10 @@ def routed_backward(
 
 
 def grouped_forward(config: ExpertsConfig, x: jax.Array, w: Weight, groups: Groups, *, keep: bool) -> tuple[jax.Array]:
-    return (grouped.multiply(Source(x), _operand(w, x.dtype), _tiles(groups, len(x), [w], config), rest=groups),)
+    return (products.multiply(Source(x), _operand(w, x.dtype), _tiles(groups, len(x), [w], config), rest=groups),)
 
 
 def grouped_backward(config: ExpertsConfig, x: jax.Array, w: Weight, groups: Groups, dy: jax.Array) -> tuple[Any, Any]:
     tiles = _tiles(groups, len(x), [w], config)
-    dx = grouped.multiply_transposed([(Source(dy), _operand(w, x.dtype))], tiles, rest=groups)
+    dx = products.multiply_transposed([(Source(dy), _operand(w, x.dtype))], tiles, rest=groups)
     return dx, None if isinstance(w, QuantizedWeight) else outer.multiply(dy, Source(x), groups)

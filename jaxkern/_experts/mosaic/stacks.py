@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxkern._weights.weight import Weight
+from jaxkern._weights.weight import QuantizedWeight, Weight
 
 
 @jax.tree_util.register_dataclass
@@ -19,6 +19,10 @@ class Stack:
     @classmethod
     def of(cls, w: Weight) -> "Stack":
         return cls(jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), w), w.shape[0])
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.matrix, QuantizedWeight)
 
     @property
     def rows(self) -> int:
