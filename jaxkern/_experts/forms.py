@@ -82,7 +82,7 @@ def routed_forward(
     path = "sorted" if keep else _path(len(x), top, count, config)
     gate, up, down = (_operand(w, x.dtype) if path == "sorted" else Stack.of(w) for w in stacks)
     if path == "split_k":
-        return [split_k.project_and_combine(split_k.activate(x, experts, gate, up, down), experts, weights, down)]
+        return [split_k.project_and_combine(split_k.activate(x, experts, gate, up), experts, weights, down)]
     if path == "panels":
         results = panels.multiply(panels.multiply(x, experts, [gate, up]), experts, [down])
         return [combine.combine(results, experts, weights, experts=count)]

@@ -20,26 +20,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._common import device
 from jaxkern._experts.mosaic.stacks import Stack
 from jaxkern._gpu import lane_floats, lanes, launch
-from jaxkern._gpu.sm90 import windows
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, TILE
 from jaxkern._weights.mosaic import warp_product
 from jaxkern._weights.projection import swiglu
-from jaxkern._weights.weight import QuantizedWeight
 
 _WARPGROUPS_PER_SM = 4  # With 128 registers a thread, which hold a block of two packed tiles or of a dense one.
-_PREFETCHED_BYTES = 2**24  # What L2 is sure to keep until the next launch.
 
 
-def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack, down: Stack) -> jax.Array:
-    """h `[picks, inner]`. The rows of picks that name no expert are not written.
-
-    A block that is done asks L2 for a share of its expert's `down`, since memory would idle between the launches.
-    """
+def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack) -> jax.Array:
+    """h `[picks, inner]`. The rows of picks that name no expert are not written."""
     tiles, blocks, top = gate.rows // TILE, pl.cdiv(gate.columns, BLOCK), experts.shape[1]
-    is_packed = all(isinstance(stack.matrix, QuantizedWeight) for stack in (gate, up))
-    warpgroups = _warpgroups(tiles * experts.size, blocks) if is_packed else 1
-    prefetches = experts.size * down.matrix.nbytes <= _PREFETCHED_BYTES * down.experts
+    warpgroups = _warpgroups(tiles * experts.size, blocks) if gate.is_packed and up.is_packed else 1
 
     def body(refs: launch.Refs, tile: jax.Array, pick: jax.Array) -> None:
         expert, lane = refs.experts[pick], lanes.warp_and_lane()[1]
@@ -55,16 +47,12 @@ def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack, down: Sta
         @pl.when((expert >= 0) & (expert < gate.experts))
         def _() -> None:
             _sum_and_store(refs, step, blocks, swiglu, pick, tile)
-            for leaf in jax.tree.leaves(refs.down):
-                rows = leaf.shape[0] // down.experts
-                own = pl.cdiv(rows, tiles)
-                windows.prefetch(leaf.at[pl.ds(expert * rows + jnp.minimum(tile * own, rows - own), own)])
 
     return launch.launch(
         "expert_split_k_up",
         body,
         grid=(tiles, experts.size),
-        inputs={"x": x, "experts": experts.reshape(-1), "gate": gate, "up": up, "down": down if prefetches else None},
+        inputs={"x": x, "experts": experts.reshape(-1), "gate": gate, "up": up},
         outputs={"out": jax.ShapeDtypeStruct((experts.size, gate.rows), x.dtype)},
         scratch=_scratch(2, warpgroups),
         warpgroups=warpgroups,

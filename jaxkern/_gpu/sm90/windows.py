@@ -1,7 +1,6 @@
 """Moves a window of a float32 matrix between global memory and registers, leaving out what overhangs the matrix."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,8 +95,8 @@ def _placement(matrix: Ref, row: Any, column: Any, enabled: Any) -> list[tuple[j
 
 
 def prefetch(matrix: Ref) -> None:
-    """Starts to bring a contiguous array to L2, if it is a multiple of 16 bytes and at most 64 KB, the most tried."""
-    size = math.prod(matrix.shape) * matrix.dtype.itemsize
+    """Starts to bring a whole matrix to L2, if it is a multiple of 16 bytes and at most 64 KB, the most tried."""
+    size = 4 * matrix.shape[0] * matrix.shape[1]
     text = f"{{ .reg .pred p; setp.eq.u32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], {size}; }}"
 
     def body(matrix: Any) -> None:
