@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 import jaxkern
-from benchmarks import SUITES, catalog, runner, timing
+from benchmarks import SUITES, catalog, clock, runner, timing
 from benchmarks.case import OURS
 from jaxkern._common import device
 
@@ -44,6 +44,7 @@ class _Results:
             "jaxkern": jaxkern.__version__,
             "xla_flags": os.environ.get("XLA_FLAGS", ""),
             "jobs": options.jobs,
+            "bursts": options.bursts,
         }
 
     def say(self, message: str) -> None:
@@ -80,21 +81,26 @@ class _Results:
 
 
 def main(argv: list[str] | None = None) -> int:
+    suites = {suite.rpartition(".")[2]: suite for suite in SUITES}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=[""], help="parts of case names, with * and ?; all by default")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--out", type=Path, default=Path("benchmarks.json"), help="rewritten after each measurement")
     parser.add_argument("--only", action="append", metavar="LIBRARY", help=f"such as {OURS} or FLA; may be repeated")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes that compile at once")
+    parser.add_argument("--suite", action="append", choices=suites, help="load only this; may be repeated")
+    parser.add_argument("--bursts", type=int, default=clock.BURSTS, help="of 80 ms for each case; more are steadier")
     parser.add_argument("--patience", type=float, default=600, help="seconds to compile a case; a fifth to time it")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="compile now, and time once this file exists")
     options = parser.parse_args(argv)
-    if options.jobs < 1 or not options.patience > 0:
-        parser.error("--jobs and --patience should be positive")
+    if min(options.jobs, options.bursts) < 1 or not options.patience > 0:
+        parser.error("--jobs, --bursts and --patience should be positive")
+    os.environ[clock.BURSTS_VARIABLE] = str(options.bursts)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
-    entries = [e for suite in SUITES for case in catalog.cases(suite).values() for e in runner.entries(suite, case)]
+    loaded = [suite for name, suite in suites.items() if name in (options.suite or suites)]
+    entries = [e for suite in loaded for case in catalog.cases(suite).values() for e in runner.entries(suite, case)]
     names = list(dict.fromkeys(entry.case.name for entry in entries))
     matches = {pattern: fnmatch.filter(names, f"*{pattern}*") for pattern in options.patterns}
     if unmatched := [pattern for pattern, found in matches.items() if not found]:

@@ -67,6 +67,14 @@ def _float32(f: Callable[..., tuple], params: Any, x: Array, state: Any, *indice
     return f(params, *jax.tree.map(lambda a: a.astype(jnp.float32), (x, state)), *indices, implementation="xla")
 
 
+def _steps(
+    step: Callable[..., tuple], count: int, params: Any, x: Array, pool: Any, *indices: Array, **options: Any
+) -> tuple:
+    for _ in range(count):
+        y, pool = step(params, x, pool, *indices, **options)
+    return y, pool
+
+
 def cases() -> Iterator[Case]:
     def case(name: str, label: str, inputs: Callable[[], tuple], f: Callable[..., tuple], **more: Any) -> Case:
         return Case(
@@ -79,10 +87,12 @@ def cases() -> Iterator[Case]:
     label, exact = f"forward and backward, {TOKENS} tokens", functools.partial(_float32, _with_backward)
     yield Case("block/backward", TABLE, label, long, _with_backward, exact, limit(jnp.bfloat16, gradient=True))
     step = functools.partial(jaxkern.ragged_gated_delta_net, max_seqlen=1)
-    for batch, format, calls in ((1, None, 8), (1, "INT4", 12), (64, None, 3)):
+    for batch, format, calls, rounds in ((1, None, 4, 4), (1, "INT4", 11, 4), (64, None, 3, 1)):
         inputs, kind = functools.partial(_pool, batch, format), format or "bf16"
-        yield case(
-            f"step_{batch}_{kind}", f"step, batch {batch}, {kind} weights", inputs, step, donate={2: 1}, calls=calls
+        name, label = f"block/step_{batch}_{kind}", f"step, batch {batch}, {kind} weights"
+        exact = functools.partial(_float32, functools.partial(_steps, step, rounds))
+        yield Case(
+            name, TABLE, label, inputs, step, exact, limit(jnp.bfloat16), donate={2: 1}, calls=calls, rounds=rounds
         )
 
 

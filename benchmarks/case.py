@@ -48,6 +48,10 @@ class Case:
         peers: by name, JAX functions that stand in for `run`, or scripts.
         calls: how many calls one compiled program makes. By default, enough for a cold L2 cache and, judging by
             `bytes` and `flops`, to outlast the host's dispatch.
+        rounds: how often the program goes through those calls. The host spends about 2 µs on each array of a program,
+            so a call that takes less than that for its own arrays needs several. A pool goes on from round to round,
+            and `expected` is for the last.
+        alone: whether it needs so much memory that it should have a process to itself.
         jit_inputs: False runs `inputs` outside `jit`, where one program for all of them would compile for too long.
     """
 
@@ -64,4 +68,6 @@ class Case:
     flops: int | None = None
     peers: Mapping[str, Callable[..., Any] | Script] = dataclasses.field(default_factory=dict)
     calls: int | None = None
+    rounds: int = 1
+    alone: bool = False
     jit_inputs: bool = True

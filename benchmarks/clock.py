@@ -1,11 +1,13 @@
 """The host's clock, which times every library."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 BURSTS = 3
+BURSTS_VARIABLE = "JAXKERN_BENCHMARK_BURSTS"  # How the runner asks its processes for another number.
 BURST_SECONDS = 0.08
 
 
@@ -26,5 +28,5 @@ def measure(step: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1)
     if seconds < BURST_SECONDS / 8:  # Much of a lone short step is the wait for it, so a trial burst sizes the others.
         seconds = burst(round(BURST_SECONDS / 4 / seconds))
     steps = max(1, round(BURST_SECONDS / seconds))
-    times = [burst(steps) / calls * 1e6 for _ in range(BURSTS)]
+    times = [burst(steps) / calls * 1e6 for _ in range(int(os.environ.get(BURSTS_VARIABLE, BURSTS)))]
     return {"us": round(statistics.median(times), 2), "range_us": [round(min(times), 2), round(max(times), 2)]}

@@ -137,5 +137,6 @@ def cases() -> Iterator[Case]:
             select_with_backward if backward else select,
             bytes=_bytes(layer) if decodes else None,
             flops=None if decodes else (18 if backward else 6) * layer.tokens * layer.top * layer.inner * layer.hidden,
+            rounds=5 if layer.tokens == 1 else 1,
             peers=_peers(layer) if name in WITH_PEERS else {},
         )

@@ -86,7 +86,7 @@ def cases() -> Iterator[Case]:
     yield from (_case("decode", _DECODE, DECODE[0], pair) for pair in PAIRS)
     yield from (_case("decode", _DECODE, shape, ("turbo4", "turbo4")) for shape in OTHER_DECODES)
     yield from (_case("prefill", _PREFILL, PREFILL[0], (name, name)) for name in ("fp8", "turbo4"))
-    for tokens, calls in ((64, 32), (4096, 8)):
+    for tokens, calls, rounds in ((64, 32, 5), (4096, 8, 1)):
         yield Case(
             f"kv_formats/append/{tokens}/turbo4",
             _APPEND,
@@ -99,4 +99,5 @@ def cases() -> Iterator[Case]:
             donate={0: 0},
             peers={"XLA": _append} if tokens > 64 else {},
             calls=calls,
+            rounds=rounds,
         )

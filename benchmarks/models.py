@@ -107,7 +107,7 @@ def _forward_flops(model: qwen.Model, with_head: bool) -> int:
 def cases() -> Iterator[Case]:
     def step(key: str, table: Table, label: str, inputs: Any, longest: int, **more: Any) -> Case:
         run, expected = (functools.partial(f, max_seqlen=longest) for f in (qwen.step, _five_layers))
-        more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1}
+        more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1, "alone": True}
         return Case(f"models/{key}", table, label, inputs, run, expected, STATE_LIMIT, **more)
 
     # The last holds 69 GB of weights, so it needs an 80 GB card to itself.
@@ -129,4 +129,5 @@ def cases() -> Iterator[Case]:
         select=lambda results: results[1].layers[0].mixer.out_proj,
         flops=3 * _forward_flops(jax.eval_shape(inputs)[0], with_head=True),
         calls=1,
+        alone=True,
     )

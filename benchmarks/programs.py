@@ -1,8 +1,9 @@
 """Compiles a case from its shapes alone, so that many processes can do so beside one GPU."""
 
 import math
+import re
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -35,18 +36,28 @@ def count_calls(case: Case, input_bytes: int) -> int:
     return case.calls or max(1, min(wanted, MOST_CALLS, int(MOST_BYTES / input_bytes)))
 
 
-def in_turn(f: Callable[..., Any]) -> Any:
-    """A jitted function that calls `f` on each of several inputs, as `split` hands them over."""
+def in_turn(f: Callable[..., Any], donate: Mapping[int, int], rounds: int = 1) -> Any:
+    """A jitted function that calls `f` on each of several inputs, as `split` hands them over, `rounds` times.
+
+    It returns the last round's results.
+    """
     call = jax.jit(lambda *args: f(*args))  # One trace for all the calls, and none from an earlier case.
+    unpassed = lambda result: [x for j, x in enumerate(result) if j not in donate.values()] if donate else result
 
     def program(pools: list[dict[int, Any]], others: list[dict[int, Any]]) -> list[Any]:
+        count = len(pools)
         results: list[Any] = []
-        for pool, other in zip(pools, others, strict=True):
-            args = _joined(pool, other)
-            if results:  # Or XLA could fuse the calls, or overlap them.
-                args, results[-1] = lax.optimization_barrier((args, results[-1]))
+        dropped: list[Any] = []
+        for n in range(count * rounds):
+            pool = pools[n] if n < count else {i: results[n - count][j] for i, j in donate.items()}
+            args = _joined(pool, others[n % count])
+            if results:
+                # The barrier stops XLA from fusing, merging or overlapping the calls. XLA would still remove a call
+                # whose results only one barrier takes, so those that are not returned go to the next barrier too.
+                args, results[-1], _ = lax.optimization_barrier((args, results[-1], dropped[-2:-1]))
             results.append(call(*args))
-        return results
+            dropped.append(unpassed(results[-1]) if n < count * (rounds - 1) else None)
+        return results[-count:]
 
     return jax.jit(program, donate_argnums=0)
 
@@ -69,6 +80,10 @@ def _ratio(got: jax.Array, want: jax.Array) -> jax.Array:  # On the device: the 
 
 def _shapes(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def _launches(compiled: Any) -> int:
+    return len(re.findall(r" (?:custom-call|fusion)\(", compiled.as_text()))
 
 
 class Harness:
@@ -100,20 +115,24 @@ class Program:
 
     def __init__(self, harness: Harness, f: Callable[..., Any]) -> None:
         self.harness, self.donate = harness, harness.case.donate
-        start = time.perf_counter()
+        self.calls = harness.calls * harness.case.rounds
+        start, program = time.perf_counter(), in_turn(f, self.donate, harness.case.rounds)
         with dispatch.recording() as choices:
-            lowered = in_turn(f).lower(*split([harness.shapes] * harness.calls, self.donate))
+            lowered = program.lower(*split([harness.shapes] * harness.calls, self.donate))
         self.compiled = lowered.compile()
         memory = self.compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self.facts = {
-            "calls": harness.calls,
-            "implementations": sorted({choice.implementation for choice in choices}),
-            "compile_s": round(time.perf_counter() - start, 2),
-            "temp_bytes": memory.temp_size_in_bytes,
-            "peak_bytes": held + memory.temp_size_in_bytes,
-        }
+        seconds = time.perf_counter() - start
+        if harness.case.rounds > 1 and _launches(self.compiled) < self.calls:
+            raise RuntimeError(f"XLA left {_launches(self.compiled)} launches for {self.calls} calls")
         self._check = harness.checker(_shapes(self.compiled.out_info[-1]))
+        self.facts = {
+            "calls": self.calls,
+            "implementations": sorted({choice.implementation for choice in choices}),
+            "compile_s": round(seconds, 2),
+            "temp_bytes": memory.temp_size_in_bytes,
+            "peak_bytes": held + memory.temp_size_in_bytes + self._check.memory_analysis().temp_size_in_bytes,
+        }
 
     def start(self) -> tuple[Callable[[], Any], Callable[[], float]]:
         """Makes inputs for each call, and returns two functions.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import SUITES, catalog, crossover, figures, headlines
+from benchmarks import SUITES, catalog, clock, crossover, figures, headlines
 from benchmarks.case import OURS
 from benchmarks.figures import Row
 
@@ -17,7 +17,7 @@ INTRODUCTION = """\
 # Performance
 
 `python -m benchmarks.report` makes this page from the JSON in `benchmarks/results/`, which also has each kernel's time.
-To measure again, run `python -m benchmarks --out benchmarks/results/NAME.json` on an idle GPU.
+To measure again, run `python -m benchmarks` on an idle GPU, and then `python -m benchmarks.merge benchmarks.json`.
 
 | Figure | Method |
 |---|---|
@@ -33,11 +33,16 @@ engine's work, and is taken with pauses, in which the card runs cooler and faste
 
 The host needs about 100 µs to queue one program, so a short call is timed as it runs inside a model: one program makes
 up to 32 calls in a row, and its time is divided among them. Each call has a copy of the inputs to itself. There are
-enough calls to touch four times the L2 cache's size, so L2 is cold unless a call reads less than 6 MB. JAX peers get
-the same number of calls. PyTorch peers reuse one set of inputs, about twice the size of L2 or more, and replay their
-paged attention and their decode steps from a CUDA graph.
+enough calls to touch four times the L2 cache's size, so L2 is cold unless a call reads less than 6 MB. The host also
+spends about 2 µs on each of a program's arrays, so for the shortest calls the program goes through its inputs several
+times. A whole model's step is a program of its own, and the host's work on its arrays counts: where its time is far
+above that of its kernels, the host is the limit.
 
-The same call's time differs by about 3% from one run or card to the next, so smaller leads mean little.
+JAX functions that stand in for ours are timed in the same way. The other peers reuse one set of inputs, about twice the
+size of L2 or more, and replay paged attention and decode steps from a CUDA graph.
+
+The same call's time differs by about 3% from one run or card to the next, and by about 5% where the tensor cores take
+the card to its power limit. Smaller leads mean little.
 """
 
 BOUNDS = """\
@@ -109,6 +114,8 @@ def _conditions(rows: list[Row]) -> str:
             run, version = entry["run"], entry.get("version")
             if library == OURS:
                 sentences.append("{device}, copying at {copy_gb_per_s:,.0f} GB/s; JAX {jax}; {date}.".format(**run))
+                if run.get("bursts", clock.BURSTS) != clock.BURSTS:
+                    sentences.append(f"Some rows had {run['bursts']} bursts.")
             elif run is not row["entries"][OURS]["run"]:
                 name = f"{library} {version}" if version else library
                 sentences.append(f"{name}, in a run of its own on an {run['device']}; {run['date']}.")

@@ -79,7 +79,7 @@ class _Round:
     def _compile_groups(self) -> None:
         worker = None  # Starting JAX takes seconds, so one process serves all of this thread's JAX cases.
         while not self.closed and (group := self.groups.get()):
-            if group[0].script.module != WORKER:
+            if group[0].script.module != WORKER or group[0].case.alone:
                 process = self._start(group[0].script.module)
             else:
                 process = worker = worker if worker and worker.alive else self._start(WORKER)

@@ -121,6 +121,7 @@ def _fused() -> Iterator[Case]:
             expected,
             LIMIT,
             bytes=sum(_file_bytes(format, n, 2048) for format, n in LAYER),
+            rounds=6,
             peers={"separate": separate} if rows == 1 else {},
         )
 
@@ -145,6 +146,7 @@ def _ropes() -> Iterator[Case]:
             expected,
             LIMIT,
             bytes=2 * tokens * (16 + 2) * 256 * 2,
+            rounds=8 if tokens == 1 else 1,
             peers={"XLA": functools.partial(jaxkern.qk_norm_rope, rotary_dim=64, implementation="xla")},
         )
 

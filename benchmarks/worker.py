@@ -29,8 +29,8 @@ def _answer(program: Program, stage: str) -> dict[str, Any]:
         return program.facts
     step, error = program.start()
     if stage == "profile":
-        return timing.kernel_times(step, program.harness.calls)
-    return {"error": error()} | clock.measure(step, jax.block_until_ready, program.harness.calls)
+        return timing.kernel_times(step, program.calls)
+    return {"error": error()} | clock.measure(step, jax.block_until_ready, program.calls)
 
 
 def answer(suite: str, name: str, library: str, stage: str) -> dict[str, Any]:

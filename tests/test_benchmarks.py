@@ -21,6 +21,7 @@ from benchmarks import (
     figures,
     headlines,
     kv_formats,
+    merge,
     noise,
     programs,
     report,
@@ -90,8 +91,9 @@ def test_a_wrong_or_broken_case_gets_no_time_and_stops_nothing(monkeypatch, tmp_
     monkeypatch.setattr(device, "current", lambda: device.Device("gpu", "Made-up GPU"))
     monkeypatch.setattr(command, "SUITES", [__name__, "benchmarks.no_such_suite"])
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv(clock.BURSTS_VARIABLE, "3")
     path = tmp_path / "results.json"
-    assert command.main(["toy/", "--jobs", "1", "--out", str(path), "--wait-for", str(tmp_path)]) == 1
+    assert command.main(["toy/", "--bursts", "1", "--jobs", "1", "--out", str(path), "--wait-for", str(tmp_path)]) == 1
     right, wrong, broken = (row["entries"] for row in json.loads(path.read_text())["rows"])
     assert {name: (e["error"], e["calls"], "us" in e) for name, e in right.items()} == dict.fromkeys(
         ["jaxkern", "Other"], (0, 2, True)
@@ -169,10 +171,28 @@ def test_a_program_makes_enough_calls(input_bytes, fields, calls):
 
 
 @pytest.mark.offline
-def test_the_calls_in_a_program_are_not_merged_and_update_their_pools_in_place():
-    args = programs.split([(offline.array(1024), offline.array(1024))] * 3, [0])
-    program = offline.compile(programs.in_turn(lambda pool, x: pool + x), *args, donate_argnums=0)
-    assert program.hlo.count(" fusion(") == 3 and " copy(" not in program.hlo
+@pytest.mark.parametrize("donate", [{}, {0: 0}], ids=["plain", "pool"])
+def test_xla_keeps_every_call_of_a_program_and_adds_no_copy(donate):
+    args = programs.split([(offline.array(1024), offline.array(64))] * 2, donate)
+    f = programs.in_turn(lambda pool, x: (pool + 1, x * 3), donate, 3)
+    program = offline.compile(f, *args, donate_argnums=0)
+    assert program.hlo.count(" add(") == program.hlo.count(" multiply(") == 6
+    assert " copy(" not in program.hlo
+
+
+def test_a_pool_goes_on_from_round_to_round():
+    args = programs.split([(jnp.ones(1), 2.0), (jnp.ones(1), 3.0)], [0])
+    results = programs.in_turn(lambda pool, x: (x, pool * x), {0: 1}, 3)(*args)
+    assert [pool.item() for _, pool in results] == [8, 27]
+
+
+def test_a_merged_file_replaces_earlier_entries_and_keeps_no_failure(tmp_path):
+    first = saved(tmp_path / "run.json", {"a": {"jaxkern": 1, "FLA": 2}, "b": {"jaxkern": 3}, "c": {"jaxkern": 4}})
+    merge.main([first, "--into", str(into := tmp_path / "results")])
+    merge.main([saved(tmp_path / "run.json", {"a": {"jaxkern": 5}, "b": {"jaxkern": None}}), "--into", str(into)])
+    rows = figures.load(sorted(into.iterdir(), reverse=True))
+    times = {row["name"]: {name: entry["us"] for name, entry in row["entries"].items()} for row in rows}
+    assert times == {"a": {"jaxkern": 5, "FLA": 2}, "c": {"jaxkern": 4}}
 
 
 def test_noise_is_normal_and_its_seeds_are_independent():

@@ -1,5 +1,6 @@
 """FlashInfer's and cuDNN's paged attention, on shuffled pages of `[page, Hkv, D]`. Planning is not timed."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,23 @@ def _workspace(size: int = WORKSPACE_BYTES) -> Any:
     return torch.zeros(size, dtype=torch.uint8, device="cuda")
 
 
+@functools.cache
+def _build_less(library: Any) -> None:
+    """FlashInfer would spend minutes on kernels for unpaged keys and for masks that are not timed."""
+    whole = library.prefill.gen_batch_prefill_module
+
+    def trimmed(backend: str, *args: Any) -> Any:
+        spec, unused = whole(backend, *args), ["ragged", "mask_2", "mask_3"] + ["mask_1"] * (backend == "fa2")
+        spec.sources = [source for source in spec.sources if not any(word in source.name for word in unused)]
+        spec.extra_ldflags = [*(spec.extra_ldflags or []), "-Wl,-z,lazy"]
+        return spec
+
+    library.prefill.gen_batch_prefill_module = trimmed
+
+
 def _flashinfer(library: Any, q: Any, k: Any, v: Any, table: Any) -> tuple[str, Steps]:
     """Its FlashAttention-3 kernels for prefill; its FlashAttention-2 and XQA ones for decode."""
+    _build_less(library)
     (batch, q_len, heads, dim), (_, page, kv_heads, _), pages = q.shape, k.shape, table.shape[1]
     rows, bounds = q.flatten(0, 1), _int32(range(batch + 1))
     plan = bounds * pages, table.flatten(), _int32([page] * batch), heads, kv_heads, dim, page
