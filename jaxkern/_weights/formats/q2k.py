@@ -99,8 +99,7 @@ def _terms(
 
 
 def _nibbles_times(words: jax.Array, at: int, factor: jax.Array, unit: float) -> jax.Array:
-    """The four bits from bit `at` of each word, times a float32 and a power of two."""
-    bias = np.float32(2 ** (23 - at) * abs(unit))
+    """The four bits from bit `at` of each word, times a float32 and a power of two of either sign."""
+    bias = np.float32(2 ** (23 - at) * unit)
     biased = lanes.mask_or(words, 15 << at, lanes.full(bias.view(np.uint32), jnp.uint32))
-    factor = factor if unit > 0 else -factor
     return lanes.fused_multiply_add(lax.bitcast_convert_type(biased, jnp.float32), factor, factor * -bias)
