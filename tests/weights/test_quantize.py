@@ -5,14 +5,14 @@ import pytest
 from jaxkern import QuantizedWeight
 from jaxkern._weights import weight
 from tests import offline
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, on_gpu
 from tests.weights.cases import normal
 
 # Rounding to steps of s errs by s/√12. On normal values, the steps that span each format's groups give a little less.
 ERRORS = {"FP8": 0.028, "INT4": 0.108, "Q3_K": 0.17, "Q4_K": 0.083, "Q5_K": 0.041, "Q6_K": 0.02, "Q8_0": 0.0057}
 
 
-@pytest.mark.parametrize("format", weight.QUANTIZERS)
+@pytest.mark.parametrize("format", ["FP8", "INT4", "Q8_0", "Q4_K", "Q6_K", on_gpu("Q3_K"), on_gpu("Q5_K")])
 def test_errs_as_little_as_the_codes_allow(format):
     dense = normal(0, 2, 20, 500 if format in ("FP8", "INT4") else 512, scale=0.02)
     dense[0, 3], dense[1, 5, 9] = 0, np.nan

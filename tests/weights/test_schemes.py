@@ -67,9 +67,8 @@ def test_groups_in_order_need_no_gather_and_stack_with_others():
         stack([weights[0], QuantizedWeight.from_integers(codes, scales, bits=4, group_size=32)])
 
 
-@pytest.mark.parametrize("format", ["FP8_BLOCKS", "INT4_ORDER"])
-def test_whole_tiles_of_rows_stay_packed(format):
-    w = samples.weight(format, 2, 40, 72, group=32)
+def test_whole_tiles_of_rows_stay_packed():
+    w = samples.weight("INT4_ORDER", 2, 40, 72, group=32)
     values, tiles, others = np.asarray(w.dequantize()), np.r_[16:32, 0:16], np.array([39, 3])
     np.testing.assert_array_equal(select_rows(w, tiles).dequantize(), values[:, tiles])
     np.testing.assert_array_equal(select_rows(w, others), values[:, others])

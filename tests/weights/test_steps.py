@@ -17,6 +17,7 @@ from tests.weights import cases
 
 ROWS = 24
 TILES, BLOCKS = np.array([0, 1, 0, 0]), np.array([0, 3, 4, 5])  # For each warp. K ends within block 4, if it can.
+COVERED = ("Q4_1", "Q5_0", "NVFP4", "INT8", "INT4_ORDER")  # Other formats take all their steps.
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def assert_unpacks(w, dense, dtype, for_wgmma):
 
 
 @pytest.mark.parametrize(("dtype", "for_wgmma"), [("bfloat16", False), ("float16", True)])
-@pytest.mark.parametrize("format", [format for format in samples.OTHER_FORMATS if format != "INT4_ORDER"])
+@pytest.mark.parametrize("format", [format for format in samples.OTHER_FORMATS if format not in COVERED])
 def test_unpacks(format, dtype, for_wgmma):
     assert_unpacks(*cases.weight(format, ROWS, cases.ragged(format, 1280)), dtype, for_wgmma)
 
