@@ -71,7 +71,7 @@ class _Results:
         for entry in self.entries:
             if {"us", "failure"} & entry.result.keys():
                 case = entry.case
-                row = {"name": case.name, "table": dataclasses.asdict(case.table), "label": case.label}
+                row: dict[str, Any] = {"name": case.name, "table": dataclasses.asdict(case.table), "label": case.label}
                 row |= {"bytes": case.bytes, "flops": case.flops, "entries": {}}
                 rows.setdefault(case.name, row)["entries"][entry.library] = entry.result
         if rows:  # Through another file, so that a run which is killed leaves a whole one.

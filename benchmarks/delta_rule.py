@@ -56,7 +56,7 @@ def inputs(
     seeds = iter(range(6))
     normal = lambda *shape: noise.normal(next(seeds), batch, *shape)
     q, k, v = (normal(tokens, count, size).astype(dtype) for count in (key_heads, key_heads, heads))
-    g = -np.geomspace(*DECAYS[decay], heads, dtype=np.float32) * jax.nn.softplus(normal(tokens, heads))
+    g = jax.nn.softplus(normal(tokens, heads)) * -np.geomspace(*DECAYS[decay], heads, dtype=np.float32)
     return q, k, v, g, jax.nn.sigmoid(normal(tokens, heads)), normal(heads, size, size)
 
 

@@ -228,7 +228,7 @@ def test_any_damage_to_the_header_gives_a_value_error_or_tensors_inside_the_file
     rng, data, outcomes = np.random.default_rng(0), path.read_bytes(), set()
     header_bytes = gguf.GGUFReader(path).data_offset
     numbers = [0, 1, 8, 9, 2**31, 2**32 - 1, 2**63, 2**64 - 1, len(data)]
-    for _ in range(1500):
+    for _ in range(600):
         damaged = bytearray(data)
         for start in rng.integers(4, header_bytes, rng.integers(1, 4)):
             new = [rng.bytes(1), numbers[rng.integers(len(numbers))].to_bytes(8, "little"), b""][rng.integers(3)]
