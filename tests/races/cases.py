@@ -161,6 +161,8 @@ MOSAIC_ONLY = {
     "matmul_queued": functools.partial(
         matmul, rows=3, columns=3328, config=jaxkern.ProjectionConfig(slabs=2, warpgroups=1)
     ),
+    "matmul_other_formats": functools.partial(matmul, rows=3, columns=1280, formats=samples.OTHER_FORMATS),
+    "matmul_other_formats_many_rows": functools.partial(matmul, rows=5500, formats=samples.OTHER_FORMATS),
     "matmul_many_rows": functools.partial(matmul, rows=5500),
     "matmul_unpacked": functools.partial(matmul, rows=9001, columns=1000, formats=["FP8"]),
     "experts_split_k": functools.partial(experts_serving, tokens=3, path="split_k"),
