@@ -15,11 +15,13 @@ from jaxkern import PagedKVCache, QuantizedWeight, qwen
 from jaxkern.qwen import layers, training
 from jaxkern.qwen.config import FULL, LINEAR
 
-CONTEXT, TOKENS, PAGE, PERIOD = 4096, 8192, 64, 4
+CONTEXT, TOKENS, PAGE, PERIOD, STEPS = 4096, 8192, 64, 4, 8
 DECODE = Table(
     "Whole models: decode",
     f"One `qwen.step` for sequences of {CONTEXT:,} tokens, from token ids to logits, in place. Q4_K models have a Q6_K "
     "head. The copy rate counts the weights that a step reads, keys and values once, and the delta state twice. The "
+    "host's time to launch a step grows with the model's arrays, and can exceed the kernels' time; "
+    "`qwen.generate` therefore takes several steps in a call. The "
     "XLA form checks the fifth layer's new state, which depends on every kind of layer.",
 )
 LONG = Table(
@@ -28,7 +30,7 @@ LONG = Table(
     "or optimiser. TFLOP/s counts the matrices and causal attention, and not the delta rule.",
 )
 # Both sides round to bfloat16 in every layer, so these catch a broken model. The tests hold each operation closer.
-STATE_LIMIT, GRADIENT_LIMIT = 0.1, 0.2
+STATE_LIMIT, GRADIENT_LIMIT = 0.05, 0.15
 
 
 def _model(name: str, format: str | None) -> qwen.Model:
@@ -59,9 +61,15 @@ def _fifth_state(results: tuple) -> Array:
     return results[1].layers[PERIOD].v_conv[:, -1]
 
 
-def _five_layers(model: qwen.Model, state: qwen.State, *indices: Array, **options: Any) -> Array:
+def _scanned(model: qwen.Model, state: qwen.State, *indices: Array, **options: Any) -> tuple:
+    """The same step several times in one program, so that the host launches it once."""
+    step = lambda state, _: qwen.step(model, state, *indices, **options)[::-1]
+    return lax.scan(step, state, length=STEPS)[::-1]
+
+
+def _five_layers(f: Any, model: qwen.Model, state: qwen.State, *indices: Array, **options: Any) -> Array:
     start = dataclasses.replace(model, layers=model.layers[: PERIOD + 1]), qwen.State(state.layers[: PERIOD + 1])
-    return _fifth_state(qwen.step(*start, *indices, **options, implementation="xla"))
+    return _fifth_state(f(*start, *indices, **options, implementation="xla"))
 
 
 def _training_inputs(name: str) -> tuple:
@@ -69,21 +77,23 @@ def _training_inputs(name: str) -> tuple:
     return model, *_tokens(model, 2, 1, TOKENS)
 
 
-def _first_gradient(model: qwen.Model, tokens: Array, targets: Array) -> Array:
-    """That of the first layer's output projection, by a scan over periods of layers, which compiles sooner."""
-    periods = [model.layers[i : i + PERIOD] for i in range(0, len(model.layers), PERIOD)]
+def _last_gradient(model: qwen.Model, tokens: Array, targets: Array) -> Array:
+    """That of the last layer's `v_proj`, by the XLA form. Further back, bfloat16's own error is too large for a check.
 
-    def period(x: Array, weights: tuple) -> tuple[Array, None]:
-        for layer in weights:
-            x = training.run_layer(model.config, "xla", layer, x, jnp.arange(tokens.shape[1])[None], None)
-        return x, None
+    Layers of a kind are equal, so loops over one of each give the same result, and compile far sooner.
+    """
+    linear, full, positions = model.layers[0], model.layers[-1], jnp.arange(tokens.shape[1])[None]
+    run = lambda layer, x: training.run_layer(model.config, "xla", layer, x, positions, None)
+    one = lambda i, x: lax.cond((i + 1) % PERIOD == 0, lambda: run(full, x), lambda: run(linear, x))
+    x = lax.fori_loop(0, len(model.layers) - 1, one, layers.embed(model, tokens))
 
-    def loss(stacked: tuple) -> Array:
-        x, _ = lax.scan(jax.checkpoint(period), layers.embed(model, tokens), stacked)
-        logits = layers.unembed(layers.head(model), layers.rms_norm(model.config, x, model.norm), "xla")
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1).mean()
+    @jax.checkpoint
+    def piece(pair: tuple) -> Array:
+        logits = layers.unembed(layers.head(model), layers.rms_norm(model.config, pair[0], model.norm), "xla")
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), pair[1][:, None], -1).mean()
 
-    return jax.grad(loss)(jax.tree.map(lambda *xs: jnp.stack(xs), *periods))[0].mixer.out_proj[0]
+    loss = lambda last: lax.map(piece, (run(last, x).reshape(16, -1, x.shape[-1]), targets.reshape(16, -1))).mean()
+    return jax.grad(loss)(full).mixer.v_proj
 
 
 def _bytes(tree: Any) -> int:
@@ -105,8 +115,9 @@ def _forward_flops(model: qwen.Model, with_head: bool) -> int:
 
 
 def cases() -> Iterator[Case]:
-    def step(key: str, table: Table, label: str, inputs: Any, longest: int, **more: Any) -> Case:
-        run, expected = (functools.partial(f, max_seqlen=longest) for f in (qwen.step, _five_layers))
+    def step(key: str, table: Table, label: str, inputs: Any, longest: int, f: Any = qwen.step, **more: Any) -> Case:
+        run = functools.partial(f, max_seqlen=longest)
+        expected = functools.partial(_five_layers, run)
         more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1, "alone": True}
         return Case(f"models/{key}", table, label, inputs, run, expected, STATE_LIMIT, **more)
 
@@ -116,6 +127,9 @@ def cases() -> Iterator[Case]:
         inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"
         moved = _decode_bytes(*jax.eval_shape(inputs))
         yield step(f"decode_{name}_{kind}_{batch}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved)
+        if (name, format) == ("0.8B", "Q4_K"):  # The shortest step, where the host's share is largest.
+            label = f"… {STEPS} steps in one call"
+            yield step(f"scan_{name}_{kind}_{batch}", DECODE, label, inputs, 1, _scanned, bytes=STEPS * moved)
 
     inputs = functools.partial(_step_inputs, "9B", None, 1, TOKENS, TOKENS)
     flops = _forward_flops(jax.eval_shape(inputs)[0], with_head=False)
@@ -124,9 +138,9 @@ def cases() -> Iterator[Case]:
     inputs = functools.partial(_training_inputs, "0.8B")
     yield Case(
         *("models/train_0.8B", LONG, "0.8B, loss and gradients", inputs, jax.value_and_grad(qwen.loss)),
-        expected=_first_gradient,
+        expected=_last_gradient,
         limit=GRADIENT_LIMIT,
-        select=lambda results: results[1].layers[0].mixer.out_proj,
+        select=lambda results: results[1].layers[-1].mixer.v_proj,
         flops=3 * _forward_flops(jax.eval_shape(inputs)[0], with_head=True),
         calls=1,
         alone=True,
