@@ -1,6 +1,7 @@
 """From prompts to new tokens: prefill in chunks, then sample a token at a time."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ def stream(
     key: Array | None = None,
     stop_tokens: Sequence[int] | None = None,
     chunk_size: int = 512,
+    steps_per_call: int | None = None,
     kv_format: str | None = None,
     implementation: Implementation | None = None,
 ) -> Iterator[dict[int, int]]:
@@ -64,6 +66,8 @@ def stream(
         key: a PRNG key, which sampling needs.
         stop_tokens: those that end a text; by default `model.config.eos_token_id`.
         chunk_size: how many tokens of the prompts one call prefills.
+        steps_per_call: how many decode steps one call takes. The host needs longer to launch a call than a GPU needs
+            for a small step, so the default is 8, and 1 on a CPU. It does not change the tokens.
         kv_format: of the cache, as in `PagedKVCache.create`; by default the model's dtype.
         implementation: as for `logits`.
     """
@@ -75,28 +79,36 @@ def stream(
         raise ValueError(f"temperature is {temperature} and top_p {top_p}; they should be in [0, ∞) and (0, 1]")
     if temperature and key is None:
         raise ValueError(f"temperature is {temperature}, so sampling needs a key, such as key=jax.random.key(0)")
+    usual = 1 if jax.default_backend() == "cpu" else 8
+    steps = checks.integer("steps_per_call", usual if steps_per_call is None else steps_per_call)
     stops = config.eos_token_id if stop_tokens is None else indices("stop_tokens", stop_tokens)
     # None leaves a step of sampling out of the program.
     sampling = jax.device_put((key if temperature else None, temperature, top_p if top_p < 1 else None))
 
-    def run() -> Iterator[dict[int, int]]:
-        table, pages = _page_table([len(row) + max_tokens for row in rows])
+    def calls(live: np.ndarray) -> Iterator[tuple[Array, int]]:
+        """Each call's tokens, `[steps, prompts]`, and how many of those steps count. Only `live` prompts decode."""
+        lengths, ahead = np.array([len(row) for row in rows]), np.arange(steps)[:, None]
+        table, pages = _page_table(lengths + max_tokens)
         state = State.create(model, len(rows), pages, PAGE_SIZE, k_format=kv_format or CACHE_FORMATS[model.dtype])
         tokens = jnp.zeros(len(rows), jnp.int32)
         for chunk, bounds, seen in _chunks(rows, chunk_size):
             after, state = _prefill(implementation, model, state, table, sampling, chunk, bounds, seen)
             tokens = jnp.where(np.diff(bounds) > 0, after, tokens)
-        lengths, live = np.array([len(row) for row in rows], np.int32), np.ones(len(rows), bool)
-        for count in range(1, max_tokens + 1):
-            ready = tokens
-            if count < max_tokens:  # Queued before the host waits for `ready`, so that the device never idles.
-                live_lengths = np.where(live, lengths + count, 0)
-                tokens, state = _decode(implementation, model, state, table, sampling, tokens, live_lengths)
-            new = np.asarray(ready)
-            yield {int(i): int(new[i]) for i in np.flatnonzero(live)}
-            live &= ~np.isin(new, stops)
-            if not live.any():
-                return
+        yield tokens[None], 1
+        for count in range(1, max_tokens, steps):
+            kv_lens = np.where(live & (count + ahead < max_tokens), lengths + count + ahead, 0)
+            (tokens, state), new = _decode(implementation, model, state, table, sampling, tokens, kv_lens)
+            yield new, max_tokens - count
+
+    def run() -> Iterator[dict[int, int]]:
+        live = np.ones(len(rows), bool)
+        # `pairwise` queues the next call before the host waits for this one's tokens, so the device never idles.
+        for (tokens, wanted), _ in itertools.pairwise(itertools.chain(calls(live), [(None, 0)])):
+            for new in np.asarray(tokens)[:wanted]:
+                yield {int(i): int(new[i]) for i in np.flatnonzero(live)}
+                live &= ~np.isin(new, stops)
+                if not live.any():
+                    return
 
     return run() if rows and max_tokens else iter(())
 
@@ -112,9 +124,9 @@ def _prompt(name: str, prompt: Any, vocabulary: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def _page_table(lengths: list[int]) -> tuple[Array, int]:
+def _page_table(lengths: np.ndarray) -> tuple[Array, int]:
     """Pages for sequences of these lengths, and the pool's size. Sizes go up in powers of two, since each compiles."""
-    needed = -(-np.array(lengths) // PAGE_SIZE)
+    needed = -(-lengths // PAGE_SIZE)
     rounded = lambda pages: max(MIN_PAGES, 1 << (int(pages) - 1).bit_length())
     entries = np.arange(rounded(needed.max()))
     table = np.where(entries < needed[:, None], (needed.cumsum() - needed)[:, None] + entries, -1)
@@ -167,12 +179,15 @@ def _prefill(
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _decode(
-    implementation: Any, model: Model, state: State, table: Array, sampling: tuple, tokens: Array, lengths: Array
-) -> tuple[Array, State]:
-    """Sequences of length 0 have finished."""
-    bounds = jnp.arange(len(table) + 1)
-    slots = jnp.where(lengths > 0, bounds[:-1], -1)
-    logits, state = step(
-        model, state, tokens, bounds, slots, table, lengths, max_seqlen=1, implementation=implementation
-    )
-    return _next(logits, lengths, *sampling), state
+    implementation: Any, model: Model, state: State, table: Array, sampling: tuple, tokens: Array, kv_lens: Array
+) -> tuple[tuple[Array, State], Array]:
+    """A step for each row of `kv_lens`, in which a length of 0 skips a sequence. Also returns every step's tokens."""
+
+    def one(carry: tuple[Array, State], lengths: Array) -> tuple[tuple[Array, State], Array]:
+        (tokens, state), bounds = carry, jnp.arange(len(table) + 1)
+        indices = bounds, jnp.where(lengths > 0, bounds[:-1], -1), table, lengths
+        logits, state = step(model, state, tokens, *indices, max_seqlen=1, implementation=implementation)
+        tokens = _next(logits, lengths, *sampling)
+        return (tokens, state), tokens
+
+    return lax.scan(one, (tokens, state), kv_lens)

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 from jaxkern import qwen
+from jaxkern.qwen import generation
 from tests import offline
 from tests.helpers import assert_close
 from tests.qwen import cases
 
 DENSE = cases.KERNEL_SIZES | {"model_type": "qwen3_5", "intermediate_size": 512, "tie_word_embeddings": True}
+MIXED = cases.KERNEL_SIZES | {"model_type": "qwen3_next", "intermediate_size": 512, "mlp_only_layers": [0]}
 TOKENS = np.random.default_rng(0).integers(512, size=(2, 200))
 
 
@@ -26,16 +28,14 @@ def assert_as_close_as_xla(f, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [DENSE, cases.KERNEL_SIZES], ids=["dense", "moe"])
-def test_gradients_of_packed_documents(config):
+def test_gradients_of_packed_documents():
     ids = np.repeat([[0, 1, 1, -1], [0, 0, 0, 0]], 50, axis=1)
     f = lambda model, **options: cases.loss_and_gradients(model, TOKENS, TOKENS[::-1], segment_ids=ids, **options)[1]
-    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), config))
+    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), MIXED))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("config", "format"), [(DENSE, None), (cases.KERNEL_SIZES, "Q4_K")], ids=["dense", "moe"])
-def test_prefill_then_decode(config, format):
+def test_prefill_then_decode_with_packed_weights():
     @functools.partial(jax.jit, static_argnames="implementation")
     def f(model, implementation):
         state = qwen.State.create(model, 2, 8, k_format="bf16" if model.dtype == "bfloat16" else "fp32")
@@ -44,7 +44,7 @@ def test_prefill_then_decode(config, format):
         first, state = step(state, TOKENS[0], np.array([0, 130, 200]), kv_lens=lengths, **options)
         return first, step(state, TOKENS[1, :2], np.arange(3), kv_lens=lengths + 1, max_seqlen=1, **options)[0]
 
-    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), config, weight_format=format))
+    assert_as_close_as_xla(f, qwen.init(jax.random.key(0), MIXED, weight_format="Q4_K"))
 
 
 @pytest.mark.gpu
@@ -56,10 +56,11 @@ def test_generate_follows_the_likeliest_tokens():
 
 
 @pytest.mark.offline
-def test_a_decode_step_is_in_place():
+def test_decode_steps_are_in_place():
     model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), DENSE))
     state = jax.eval_shape(lambda: qwen.State.create(model, 4096, 1024))
-    indices = (offline.array(*shape, dtype="int32") for shape in ((4,), (5,), (4,), (4, 16), (4,)))
-    program = offline.compile(functools.partial(qwen.step, max_seqlen=1), model, state, *indices, donate_argnums=1)
+    table, tokens, kv_lens = (offline.array(*shape, dtype="int32") for shape in ((4, 16), (4,), (8, 4)))
+    decode = functools.partial(generation._decode.__wrapped__, None)
+    program = offline.compile(decode, model, state, table, (None, None, None), tokens, kv_lens, donate_argnums=1)
     program.assert_in_place(state)
     assert program.launches >= 12

@@ -55,7 +55,9 @@ def test_another_models_state_is_refused():
 
 
 def generate(prompts, **options):
-    return qwen.generate(cases.model("qwen3_5"), prompts, **{"max_tokens": 8, "chunk_size": 16} | options)
+    return qwen.generate(
+        cases.model("qwen3_5"), prompts, **{"max_tokens": 8, "chunk_size": 16, "steps_per_call": 3} | options
+    )
 
 
 def test_generate_matches_transformers_and_compiles_once_for_all_lengths():
@@ -82,9 +84,9 @@ def test_each_prompt_stops_at_its_own_end_of_text():
 def test_the_configs_end_of_text_is_the_default(monkeypatch):
     model = cases.model("qwen3_5")
     monkeypatch.setattr(generation, "_prefill", lambda *_: (np.array([4]), None))
-    monkeypatch.setattr(generation, "_decode", lambda *args: (args[-2] + 1, None))
+    monkeypatch.setattr(generation, "_decode", lambda *args: ((args[-2] + 1, None), args[-2][None] + 1))
     model = dataclasses.replace(model, config=dataclasses.replace(model.config, eos_token_id=(9, 6)))
-    assert qwen.generate(model, [[1]], max_tokens=8) == [[4, 5, 6]]
+    assert qwen.generate(model, [[1]], max_tokens=8, steps_per_call=1) == [[4, 5, 6]]
 
 
 @pytest.mark.slow
