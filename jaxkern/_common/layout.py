@@ -6,7 +6,8 @@ A pattern has one word for each axis, such as `"B . h ."`:
   shared by the whole batch: a pool that is only read, or a weight. A pool that is written needs `B`.
 - Another letter is an axis that can be sharded. Arrays with the same letter are split alike, whatever its size.
   A result that lacks a letter, or `B`, is summed over the devices that split it.
-- `.` is an axis that has to stay whole, and a final `...` is any number of them.
+- `.` is an axis that has to stay whole, and a final `...` is any number of them. If it is sharded, a weight is
+  gathered. Any other array is refused on an `Explicit` mesh axis, and gathered with a warning on an `Auto` one.
 
 A pattern applies to every leaf of its argument, which may be a pytree or None. The first argument with `B` has to
 be present, and its pattern free of `...`: it tells how many batch axes there are.
@@ -21,6 +22,8 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxkern._common import auto_mesh, markers
+
 Args = Sequence[Any]
 Level = tuple[bool, ...]  # One `vmap`: which arguments carry its axis, in front of their others.
 
@@ -34,12 +37,14 @@ class Layout:
         outputs: each result's pattern.
         residuals: the pattern of each item that a forward kernel keeps for its backward.
         differentiable: the arguments for which the backward kernel returns gradients, in its order.
+        weights: the arguments that may be stored sharded along any axis, as FSDP does.
     """
 
     inputs: Mapping[str, str]
     outputs: tuple[str, ...]
     residuals: tuple[str, ...] = ()
     differentiable: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
 
 
 def is_batched(pattern: str) -> bool:
@@ -65,14 +70,20 @@ def _mesh_axes(x: jax.Array) -> list[tuple[str, ...]]:
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
 
 
-def _explicit_mesh(args: Args) -> AbstractMesh | None:
+def _mesh(args: Args) -> AbstractMesh:
+    """The mesh in force, or else the arguments'. It is empty if there is none."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    return mesh if mesh is not None and mesh.explicit_axes else None
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def compiler_splits(*args: Any) -> bool:
+    """Whether several devices lie along `Auto` axes. Then any axis may be sharded, and its type does not show it."""
+    mesh = _mesh(args)
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 class _Plan:
-    """How one call is split over an explicit mesh. The first argument to shard an axis decides for all."""
+    """How one call is split over a mesh's explicit axes. The first argument to shard an axis decides for all."""
 
     def __init__(self, mesh: AbstractMesh, layout: Layout, args: Args, levels: Sequence[Level]) -> None:
         rank = batch_rank(layout, args, levels)
@@ -93,9 +104,10 @@ class _Plan:
         ]
         for name, axes, x in leaves:
             for axis, over in enumerate(_mesh_axes(x)):
-                if over and (axis >= len(axes) or axes[axis] == "."):
-                    raise ValueError(f"{name} is {jax.typeof(x)}; its axis {axis} should not be sharded")
-                if over and not any(set(over) & set(taken) for taken in self.split.values()):
+                if axis >= len(axes) or axes[axis] == ".":
+                    if over and name not in layout.weights:
+                        raise ValueError(f"{name} is {jax.typeof(x)}; its axis {axis} should not be sharded")
+                elif over and not any(set(over) & set(taken) for taken in self.split.values()):
                     self.split.setdefault(axes[axis], over)
         for name, axes, x in leaves:
             for axis, word in enumerate(axes[: x.ndim]):
@@ -121,14 +133,32 @@ class _Plan:
 
 def place(layout: Layout, args: Args) -> Args:
     """On an explicit mesh, shards the arguments alike. One that is replicated is only sliced."""
-    mesh = _explicit_mesh(args)
-    return args if mesh is None else _Plan(mesh, layout, args, ()).place(args)
+    mesh = _mesh(args)
+    return _Plan(mesh, layout, args, ()).place(args) if mesh.explicit_axes else args
+
+
+def _on_auto_axes(f: Callable[..., tuple], layout: Layout, plan: _Plan, args: Args) -> tuple:
+    """Leaves every axis to the compiler, and then gives the results' explicit axes their types back."""
+    mesh, names = plan.mesh, [None if name in layout.weights else name for name in layout.inputs]
+
+    def split(*args: Any) -> tuple:
+        return auto_mesh.run(f, _mesh(args), args, names, plan.inputs, plan.outputs)
+
+    if not mesh.explicit_axes:
+        return split(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        specs = tuple(map(plan.spec, plan.outputs))
+        return jax.sharding.auto_axes(split, axes=mesh.explicit_axes, out_sharding=specs)(*plan.place(args))
 
 
 def per_device(f: Callable[..., tuple], layout: Layout, args: Args, levels: Sequence[Level] = ()) -> tuple:
-    """`f(*args)`; on an explicit mesh, on each device's part of them."""
-    mesh = _explicit_mesh(args)
-    if mesh is None:
+    """`f(*args)`; on a mesh, on each device's part of them."""
+    mesh = _mesh(args)
+    if mesh.empty:
+        return markers.meshless(f(*args))
+    if compiler_splits(*args) and all(x.size for x in jax.tree.leaves(args)):
+        return _on_auto_axes(f, layout, _Plan(mesh, layout, args, levels), args)
+    if not mesh.explicit_axes:
         return f(*args)
     plan = _Plan(mesh, layout, args, levels)
 

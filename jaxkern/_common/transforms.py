@@ -13,7 +13,8 @@ The wrappers, from the outside in:
    the sum that a shared input's gradient needs under `shard_map`.
 2. `custom_vjp`, with `checkpoint_name` on outputs and residuals.
 3. `custom_vmap` on each launcher. The rule only notes the new axis, since a sharded one cannot be reshaped.
-4. `shard_map`, on an explicit mesh. Inside the caller's own `shard_map`, hide the varying axes from the kernel.
+4. `shard_map` on an explicit mesh, and a partitioning rule on one with `Auto` axes. Inside the caller's own
+   `shard_map`, hide the varying axes from the kernel.
 5. Fold mapped and batch axes into one, so that there is one launch and shared arguments are not copied. Where a shared
    argument is itself mapped, or has a gradient, `jax.vmap` adds an axis to the kernel's grid instead.
 """
@@ -32,6 +33,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxkern._common import markers
 from jaxkern._common.layout import Args, Layout, Level, batch_rank, is_batched, per_device, place
 
 Form = Callable[..., tuple]
@@ -67,16 +69,20 @@ def portable(f: Form, layout: Layout, *args: Any) -> tuple:
 
 def kernel(f: Form, layout: Layout, *args: Any, name: str) -> tuple:
     """`f(*args)` for a kernel that has no derivative. `name` is the operation's, for the error that says so."""
+    message = f"the kernels of {name} cannot be differentiated; pass implementation='xla'"
+    return _launch(f, layout, (), *_no_derivative(message, vary_like(args, args)))
 
+
+def _no_derivative(message: str, args: Args) -> Args:
     @jax.custom_jvp
     def guard(*args: Any) -> tuple:  # Before the launch, not around it: a `custom_jvp` cannot hold `jax.new_ref`.
         return args
 
     @guard.defjvp
     def _(primals: Any, tangents: Any) -> Any:
-        raise TypeError(f"the kernels of {name} cannot be differentiated; pass implementation='xla'")
+        raise TypeError(message)
 
-    return _launch(f, layout, (), *guard(*vary_like(args, args)))
+    return guard(*args)
 
 
 def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, name: str) -> tuple:
@@ -91,28 +97,28 @@ def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, n
     """
     kept = {f"residual {i}": pattern for i, pattern in enumerate(layout.residuals)}
     cotangents = {f"cotangent {i}": pattern for i, pattern in enumerate(layout.outputs)}
-    forward_layout = Layout(layout.inputs, layout.outputs + layout.residuals)
-    backward_layout = Layout(
-        {**layout.inputs, **kept, **cotangents}, tuple(layout.inputs[arg] for arg in layout.differentiable)
-    )
+    gradient_patterns = tuple(layout.inputs[arg] for arg in layout.differentiable)
+    forward_layout = Layout(layout.inputs, layout.outputs + layout.residuals, weights=layout.weights)
+    backward_layout = Layout({**layout.inputs, **kept, **cotangents}, gradient_patterns, weights=layout.weights)
+    last = functools.partial(_no_derivative, markers.FIRST_DERIVATIVES_ONLY)
 
     @jax.custom_vjp
     def call(*args: Any) -> tuple:
         return _launch(functools.partial(forward, keep=False), layout, (), *args)
 
     def call_forward(*args: Any) -> tuple:
-        results = _launch(functools.partial(forward, keep=True), forward_layout, (), *args)
+        results = _launch(functools.partial(forward, keep=True), forward_layout, (), *last(args))
         results = jax.tree.map(lambda x: checkpoint_name(x, name), results)
         return results[: len(layout.outputs)], (args, results[len(layout.outputs) :])
 
     def call_backward(saved: tuple, cotangents: tuple) -> tuple:
         args, residuals = saved
-        results = _launch(backward, backward_layout, (), *args, *residuals, *cotangents)
+        results = _launch(backward, backward_layout, (), *last((*args, *residuals, *cotangents)))
         gradients = dict(zip(layout.differentiable, results, strict=True))
         return tuple(_as_gradient(gradients.get(key), arg) for key, arg in zip(layout.inputs, args, strict=True))
 
     call.defvjp(call_forward, call_backward)
-    return call(*place(layout, vary_like(args, args)))
+    return call(*markers.reverse_only(place(layout, vary_like(args, args))))
 
 
 def _as_gradient(gradient: Any, arg: Any) -> Any:

@@ -151,3 +151,21 @@ def test_sharded_kernels_gather_nothing(kind):
     program = offline.compile(lambda x, w: jax.vjp(f, x, w)[1](x), x, w)
     assert program.launches == 1
     assert program.collectives == {"all-reduce"}  # Of the shared weight's gradient.
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+        lambda f: lambda x: jax.linearize(f, x)[1](x),
+        jax.jacfwd,
+        jax.hessian,
+        lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()),
+    ],
+    ids=["jvp", "linearize", "jacfwd", "hessian", "grad_of_grad"],
+)
+def test_a_derivative_that_kernels_lack_names_the_xla_form(derivative, wrap):
+    x, w, _ = inputs(heads=1)
+    with pytest.raises(TypeError, match="for jvp or a higher derivative, pass implementation='xla'"):
+        wrap(derivative(wrap(lambda x: (toy.stand_in(x, w) ** 2).sum())))(x)
