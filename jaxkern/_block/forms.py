@@ -23,15 +23,16 @@ STEP_TOKENS = 16  # Up to here a sequence is walked by one block of the step ker
 
 _HEADS, _TAPS, _POOL = "B . h .", ". h .", "B . . h ."
 _INDICES = {"offsets": "B ."}
-_CONVOLVE = Layout({"qkv": _HEADS, "taps": _TAPS, "starts": "B ."}, (_HEADS,), differentiable=("qkv", "taps"))
+_layout = functools.partial(Layout, weights=("taps", "decay", "input_norm", "out_norm"))
+_CONVOLVE = _layout({"qkv": _HEADS, "taps": _TAPS, "starts": "B ."}, (_HEADS,), differentiable=("qkv", "taps"))
 _JOIN = {"convolved": _HEADS, "qkv": _HEADS, "taps": _TAPS}
-_JOIN_ROWS = Layout({**_JOIN, "state": _HEADS, "segment_ids": "B ."}, (_HEADS, _HEADS))
-_JOIN_POOL = Layout({**_JOIN, "pool": _POOL, **_INDICES}, (_HEADS, _POOL))
+_JOIN_ROWS = _layout({**_JOIN, "state": _HEADS, "segment_ids": "B ."}, (_HEADS, _HEADS))
+_JOIN_POOL = _layout({**_JOIN, "pool": _POOL, **_INDICES}, (_HEADS, _POOL))
 _STEP = {"qkv": _HEADS, "gates": "B . h", "taps": _TAPS, "decay": "h"}
-_STEP_ROWS = Layout({**_STEP, "state": _HEADS}, (_HEADS, "B . h", _HEADS), differentiable=(*_STEP, "state"))
-_STEP_POOL = Layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL))
-_NORM = Layout({"x": "B . .", "input_norm": ".", "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."))
-_GATED_NORM = Layout({"out": _HEADS, "z": _HEADS, "out_norm": "."}, (_HEADS,), differentiable=("out", "z", "out_norm"))
+_STEP_ROWS = _layout({**_STEP, "state": _HEADS}, (_HEADS, "B . h", _HEADS), differentiable=(*_STEP, "state"))
+_STEP_POOL = _layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL))
+_NORM = _layout({"x": "B . .", "input_norm": ".", "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."))
+_GATED_NORM = _layout({"out": _HEADS, "z": _HEADS, "out_norm": "."}, (_HEADS,), differentiable=("out", "z", "out_norm"))
 _ADD = Layout({"product": "B . n", "x": "B . n", "segment_ids": "B ."}, ("B . n",))
 
 

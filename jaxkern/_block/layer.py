@@ -14,7 +14,7 @@ from jaxkern._block.params import GatedDeltaNetParams as Params
 from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
-from jaxkern._common.layout import Layout, shard_count
+from jaxkern._common.layout import Layout, auto_devices, shard_count
 from jaxkern._common.masking import only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
@@ -23,8 +23,12 @@ from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
-_SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",))
-_SHARDED_LORA_OUT = Layout({**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."}, ("B .",))
+_SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",), weights=("out_proj",))
+_SHARDED_LORA_OUT = Layout(
+    {**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."},
+    ("B .",),
+    weights=("out_proj", "out_proj.a", "out_proj.b"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +94,10 @@ def _finish(options: Options, params: Params, x: Array, out: Array, z: Array, li
     out = out.reshape(*lead, heads * size)
     if sharded:
         y = _sum_over_heads(options, out, weight)
-    elif options.residual and math.prod(lead) <= _few_rows(base):
+    elif options.residual and math.prod(lead) <= _few_rows(base) and auto_devices(out, weight) == 1:
         x = x if live is None else only(live, x)
         return fused_projections(out, [Projection(weight).residual(x)], implementation=options.projections)[0][0]
-    else:  # With many rows, XLA adds `x` inside the product.
+    else:  # With many rows, XLA adds `x` inside the product. On `Auto` axes, a bare one can be split by heads.
         y = quantized_matmul(out, weight, implementation=options.projections)
     if not options.residual:
         return y

@@ -6,7 +6,8 @@ That concerns only the XLA forms: a kernel's rules lie outside this primitive.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +40,7 @@ def run(
     names: Sequence[str | None],
     inputs: Sequence[Sequence[str]],
     outputs: Sequence[Sequence[str]],
+    units: Mapping[str, int],
 ) -> tuple:
     """`f(*args)` on each device's part. `inputs` and `outputs` are the words of each pytree's leading axes."""
 
@@ -49,12 +51,12 @@ def run(
     with partitioner.on_one_device(mesh):
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
         results = jax.eval_shape(lambda *xs: f(*tree.unflatten(xs)), *shapes)
-    call = Call(
-        lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs))),
-        tuple(x for arg in zip(args, inputs, names, strict=True) for x in operands(*arg)),
-        tuple(y for result in zip(results, outputs, strict=True) for y in operands(*result)),
-        mesh,
-    )
+    taken = tuple(x for arg in zip(args, inputs, names, strict=True) for x in operands(*arg))
+    given = tuple(y for result in zip(results, outputs, strict=True) for y in operands(*result))
+    units = {**units, ".": 1}
+    for x in taken + given:
+        units |= {word: math.gcd(size, units.get(word, 0)) for word, size in zip(x.words, x.shape, strict=True)}
+    call = Call(lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs))), taken, given, mesh, units)
     return jax.tree.structure(results).unflatten(_call.bind(*leaves, call=call, x64=jax.config.jax_enable_x64))
 
 
@@ -94,16 +96,20 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, x64: bo
     results, found = _call.bind(*primals, call=call, x64=x64), {}
     if moved and floats:
         inputs, outputs = call.inputs + tuple(call.inputs[i] for i in moved), tuple(call.outputs[i] for i in floats)
-        linear = _Tangents(pushed, inputs, outputs, call.mesh, count, pulled)
-        found = dict(zip(floats, _call.bind(*primals, *(tangents[i] for i in moved), call=linear, x64=x64), strict=True))
-    return results, [found[i] if i in found else ad.Zero(jax.typeof(y).to_tangent_aval()) for i, y in enumerate(results)]
+        linear = _Tangents(pushed, inputs, outputs, call.mesh, call.units, count, pulled)
+        found = dict(
+            zip(floats, _call.bind(*primals, *(tangents[i] for i in moved), call=linear, x64=x64), strict=True)
+        )
+    return results, [
+        found[i] if i in found else ad.Zero(jax.typeof(y).to_tangent_aval()) for i, y in enumerate(results)
+    ]
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, x64: bool) -> list[Any]:
     if not isinstance(call, _Tangents):
         raise TypeError("on a mesh with Auto axes, use jax.vjp and not jax.linear_transpose")
     count = call.primals
-    back = Call(call.transposed, call.inputs[:count] + call.outputs, call.inputs[count:], call.mesh)
+    back = Call(call.transposed, call.inputs[:count] + call.outputs, call.inputs[count:], call.mesh, call.units)
     gradients = _call.bind(*args[:count], *map(ad.instantiate_zeros, cotangents), call=back, x64=x64)
     wanted = zip(gradients, args[count:], strict=True)
     return [None] * count + [dx if ad.is_undefined_primal(x) else None for dx, x in wanted]
@@ -121,7 +127,7 @@ def _vmap(args: Sequence[Any], axes: Sequence[int | None], *, call: Call, x64: b
     def grown(x: Operand, axis: int | None = 0) -> Operand:
         return x if axis is None else dataclasses.replace(x, shape=(size, *x.shape), words=(word, *x.words))
 
-    changes: dict[str, Any] = {"inputs": tuple(map(grown, call.inputs, mapped))}
+    changes: dict[str, Any] = {"inputs": tuple(map(grown, call.inputs, mapped)), "units": {**call.units, word: size}}
     if isinstance(call, _Tangents):
         changes["transposed"] = jax.vmap(call.transposed, (*mapped[:count], *[0] * len(call.outputs)))
     call = dataclasses.replace(call, f=jax.vmap(call.f, mapped), outputs=tuple(map(grown, call.outputs)), **changes)

@@ -22,7 +22,7 @@ Implementation = Literal["mosaic", "triton", "xla"]
 
 
 class FallbackWarning(UserWarning):
-    """An operation runs its XLA form on a GPU, because its kernels do not apply."""
+    """An operation runs its XLA form on a GPU, because its kernels do not apply; or it cannot be split over a mesh."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,6 +15,7 @@ be present, and its pattern free of `...`: it tells how many batch axes there ar
 
 import dataclasses
 import math
+import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ class Layout:
         residuals: the pattern of each item that a forward kernel keeps for its backward.
         differentiable: the arguments for which the backward kernel returns gradients, in its order.
         weights: the arguments that may be stored sharded along any axis, as FSDP does.
+        units: where not every even split suits a letter or `B`: `Auto` axes split it only by a divisor of this.
+        auto_only: the letters that explicit axes treat as `.`.
     """
 
     inputs: Mapping[str, str]
@@ -45,6 +48,8 @@ class Layout:
     residuals: tuple[str, ...] = ()
     differentiable: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
+    units: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    auto_only: tuple[str, ...] = ()
 
 
 def is_batched(pattern: str) -> bool:
@@ -76,10 +81,10 @@ def _mesh(args: Args) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def compiler_splits(*args: Any) -> bool:
-    """Whether several devices lie along `Auto` axes. Then any axis may be sharded, and its type does not show it."""
+def auto_devices(*args: Any) -> int:
+    """How many devices lie along `Auto` axes. If several do, an array may be sharded in ways that its type hides."""
     mesh = _mesh(args)
-    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
 
 class _Plan:
@@ -104,7 +109,7 @@ class _Plan:
         ]
         for name, axes, x in leaves:
             for axis, over in enumerate(_mesh_axes(x)):
-                if axis >= len(axes) or axes[axis] == ".":
+                if axis >= len(axes) or axes[axis] in (".", *layout.auto_only):
                     if over and name not in layout.weights:
                         raise ValueError(f"{name} is {jax.typeof(x)}; its axis {axis} should not be sharded")
                 elif over and not any(set(over) & set(taken) for taken in self.split.values()):
@@ -140,9 +145,11 @@ def place(layout: Layout, args: Args) -> Args:
 def _on_auto_axes(f: Callable[..., tuple], layout: Layout, plan: _Plan, args: Args) -> tuple:
     """Leaves every axis to the compiler, and then gives the results' explicit axes their types back."""
     mesh, names = plan.mesh, [None if name in layout.weights else name for name in layout.inputs]
+    words = (word for axes in plan.inputs for word in axes)
+    units = {word: layout.units.get(word.rstrip(string.digits), 0) for word in words}
 
     def split(*args: Any) -> tuple:
-        return auto_mesh.run(f, _mesh(args), args, names, plan.inputs, plan.outputs)
+        return auto_mesh.run(f, _mesh(args), args, names, plan.inputs, plan.outputs, units)
 
     if not mesh.explicit_axes:
         return split(*args)
@@ -156,7 +163,7 @@ def per_device(f: Callable[..., tuple], layout: Layout, args: Args, levels: Sequ
     mesh = _mesh(args)
     if mesh.empty:
         return markers.meshless(f(*args))
-    if compiler_splits(*args) and all(x.size for x in jax.tree.leaves(args)):
+    if auto_devices(*args) > 1 and all(x.size for x in jax.tree.leaves(args)):
         return _on_auto_axes(f, layout, _Plan(mesh, layout, args, levels), args)
     if not mesh.explicit_axes:
         return f(*args)

@@ -9,13 +9,15 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import chex
 import jax
 import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -40,17 +42,17 @@ class Call:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     mesh: AbstractMesh
+    units: Mapping[str, int]  # For each word, a number that its count of parts has to divide.
 
     def __repr__(self) -> str:
         return " -> ".join(", ".join(" ".join(x.words) for x in side) for side in (self.inputs, self.outputs))
 
-    @functools.cached_property
-    def units(self) -> dict[str, int]:
-        """Into how many equal parts all the axes with each word can be split."""
-        units: dict[str, int] = {}
-        for x in self.inputs + self.outputs:
-            units |= {word: math.gcd(size, units.get(word, 0)) for word, size in zip(x.words, x.shape, strict=True)}
-        return units | {".": 1}
+
+# `f(*args)`, without the effects of the refs that `f` makes for itself, which `custom_partitioning` would refuse.
+_pure = Primitive("jaxkern_pure")
+_pure.multiple_results = True
+_pure.def_abstract_eval(lambda *_, f, results: results)
+mlir.register_lowering(_pure, mlir.lower_fun(lambda *args, f, results: f(*args)), cacheable=False)
 
 
 @contextlib.contextmanager
@@ -61,7 +63,7 @@ def on_one_device(mesh: AbstractMesh) -> Iterator[None]:
 
 
 def warn_of_gather(reason: str) -> None:
-    warnings.warn(f"several devices gather and repeat the same work: {reason}.", FallbackWarning, stacklevel=2)
+    warnings.warn(f"devices may gather arrays and repeat each other's work: {reason}.", FallbackWarning, stacklevel=2)
 
 
 def lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, x64: bool) -> Any:
@@ -138,7 +140,9 @@ def _mesh_axes(mesh: Mesh, x: jax.ShapeDtypeStruct) -> list[tuple[str, ...]]:
                 return name, *over(starts % (length // size), length // size)
         return ()
 
-    return [over(np.array([slices[d][axis].start or 0 for d in mesh.devices.flat]), mesh.size) for axis in range(x.ndim)]
+    return [
+        over(np.array([slices[d][axis].start or 0 for d in mesh.devices.flat]), mesh.size) for axis in range(x.ndim)
+    ]
 
 
 def _summed(split: dict[str, tuple[str, ...]], y: Operand) -> tuple[str, ...]:
@@ -170,11 +174,18 @@ def _partition(call: Call, f: Callable[..., list], devices: Sequence[Any], _: An
     for x, axis in [(x, axis) for x, axis in lost if x.name][:1]:
         warn_of_gather(f"{x.name} has shape {x.shape}, and the call cannot be split as its axis {axis} is sharded")
 
+    sharding = lambda x: NamedSharding(mesh, PartitionSpec(*map(split.get, x.words)))
+    parts = tuple(jax.core.ShapedArray(sharding(y).shard_shape(y.shape), y.dtype) for y in call.outputs)
+
+    def checked(*args: jax.Array) -> list[jax.Array]:
+        results = f(*args)
+        chex.assert_equal([y.shape for y in results], [part.shape for part in parts])
+        return results
+
     def local(*args: jax.Array) -> list[jax.Array]:
-        results = zip(f(*args), call.outputs, strict=True)
         with on_one_device(call.mesh):
+            results = zip(_pure.bind(*args, f=checked, results=parts), call.outputs, strict=True)
             return [lax.psum(result, over) if (over := _summed(split, y)) else result for result, y in results]
 
-    sharding = lambda x: NamedSharding(mesh, PartitionSpec(*map(split.get, x.words)))
     everything = _fine_mesh(call.mesh, call.mesh.axis_names, devices)
     return everything, local, list(map(sharding, call.outputs)), tuple(map(sharding, call.inputs))

@@ -19,6 +19,7 @@ The wrappers, from the outside in:
    argument is itself mapped, or has a gradient, `jax.vmap` adds an axis to the kernel's grid instead.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -97,9 +98,9 @@ def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, n
     """
     kept = {f"residual {i}": pattern for i, pattern in enumerate(layout.residuals)}
     cotangents = {f"cotangent {i}": pattern for i, pattern in enumerate(layout.outputs)}
-    gradient_patterns = tuple(layout.inputs[arg] for arg in layout.differentiable)
-    forward_layout = Layout(layout.inputs, layout.outputs + layout.residuals, weights=layout.weights)
-    backward_layout = Layout({**layout.inputs, **kept, **cotangents}, gradient_patterns, weights=layout.weights)
+    gradients = tuple(layout.inputs[arg] for arg in layout.differentiable)
+    forward_layout = dataclasses.replace(layout, outputs=layout.outputs + layout.residuals)
+    backward_layout = dataclasses.replace(layout, inputs={**layout.inputs, **kept, **cotangents}, outputs=gradients)
     last = functools.partial(_no_derivative, markers.FIRST_DERIVATIVES_ONLY)
 
     @jax.custom_vjp

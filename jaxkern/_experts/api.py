@@ -1,5 +1,6 @@
 """`routed_experts` and `grouped_matmul`: checks, dispatch and sharding."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._common import checks, dispatch, transforms
-from jaxkern._common.layout import Layout, shard_count
+from jaxkern._common.layout import Layout, auto_devices, shard_count
 from jaxkern._experts import composed, forms, schedule, xla
 from jaxkern._experts.config import ExpertsConfig
 from jaxkern._gpu.sm90.tiles import SIZE
@@ -27,8 +28,18 @@ _ROUTED = Layout(
     # is always None. Since it lacks B, `vmap` sorts each example on its own, as it will in the backward pass.
     residuals=("B e . .", "B e . .", "e"),
     differentiable=("x", "weights", "w_gate", "w_up", "w_down"),
+    weights=("w_gate", "w_up", "w_down"),
+    units={"B": 1, "e": 1},
 )
-_GROUPED = Layout({"x": ". .", "w": _STACK, "group_sizes": "e"}, outputs=(". .",), differentiable=("x", "w"))
+# On `Auto` axes the two passes may be split differently, and so the backward pass makes those products again.
+_ROUTED_ON_AUTO = dataclasses.replace(_ROUTED, residuals=(), units={})
+_GROUPED = Layout(
+    {"x": ". .", "w": _STACK, "group_sizes": "e"}, outputs=(". .",), differentiable=("x", "w"), weights=("w",)
+)
+# `Auto` axes may split the rows too. `rows` is `arange(M)`.
+_GROUPED_ON_AUTO = Layout(
+    {"x": "m .", "w": _STACK, "group_sizes": ".", "numbers": "e", "rows": "m"}, outputs=("m .",), weights=("w",)
+)
 _XLA_PRODUCT = composed.Product(xla.multiply)
 
 
@@ -157,8 +168,10 @@ def _routed(
     weights: jax.Array,
     *stacks: AnyWeight,
 ) -> jax.Array:
-    is_sharded = any(shard_count(leaf, 0) > 1 for leaf in jax.tree.leaves(stacks))
+    is_auto = auto_devices(x, experts, weights, stacks) > 1
+    is_sharded = is_auto or any(shard_count(leaf, 0) > 1 for leaf in jax.tree.leaves(stacks))
     numbers = jnp.arange(stacks[0].shape[0], dtype=jnp.int32) if is_sharded else None
+    layout = _ROUTED_ON_AUTO if is_auto else _ROUTED
 
     def in_steps(multiply: composed.Product, x: jax.Array, experts: jax.Array, weights: jax.Array, *rest: Any) -> tuple:
         *stacks, numbers = rest
@@ -174,22 +187,40 @@ def _routed(
         kept = [product.reshape(experts.size, -1) for product in (gate, up)]
         return forms.routed_backward(config, x, _held(experts, numbers), weights, stacks, kept, dy)
 
+    def forward_alone(*args: Any, keep: bool) -> tuple:
+        return forward(*args, keep=False)
+
+    def both_passes(*args: Any) -> tuple:
+        return backward(*args[:-1], *forward(*args[:-1], keep=True)[1:], args[-1])
+
     def kernels(*args: Any) -> tuple:
         if all(map(composed.is_plain, stacks)):
-            return transforms.kernel_with_vjp(forward, backward, _ROUTED, *args, name=EXPERT_RESIDUALS)
-        return transforms.portable(functools.partial(in_steps, _kernel_product(config)), _ROUTED, *args)
+            passes = (forward_alone, both_passes) if is_auto else (forward, backward)
+            return transforms.kernel_with_vjp(passes[0], passes[1], layout, *args, name=EXPERT_RESIDUALS)
+        return transforms.portable(functools.partial(in_steps, _kernel_product(config)), layout, *args)
 
-    portable = functools.partial(transforms.portable, functools.partial(in_steps, _XLA_PRODUCT), _ROUTED)
+    portable = functools.partial(transforms.portable, functools.partial(in_steps, _XLA_PRODUCT), layout)
     return dispatch.run(choice, kernels, portable, x, experts, weights, *stacks, numbers)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _grouped(choice: dispatch.Choice, config: ExpertsConfig, x: jax.Array, w: AnyWeight, sizes: jax.Array) -> jax.Array:
-    if not len(x):
+    if not (total := len(x)):
         return jnp.zeros_like(x, shape=(0, w.shape[1]))
+
+    def with_own_rows(multiply: composed.Product, part: jax.Array, w: AnyWeight, *indices: jax.Array) -> tuple:
+        sizes, numbers, rows = indices
+        own = lambda bounds: (bounds[numbers] - rows[0]).clip(0, len(part))
+        return (multiply(part, w, jax.tree.map(own, schedule.groups_of(sizes, total))),)
 
     def on_each_device(multiply: composed.Product, *args: Any) -> jax.Array:
         return transforms.portable(lambda *own: (multiply(*own),), _GROUPED, *args)[0]
+
+    if auto_devices(x, w, sizes) > 1:
+        products = (functools.partial(with_own_rows, product) for product in (_kernel_product(config), _XLA_PRODUCT))
+        with_kernels, with_xla = (functools.partial(transforms.portable, f, _GROUPED_ON_AUTO) for f in products)
+        numbers, rows = (jnp.arange(count, dtype=jnp.int32) for count in (len(sizes), total))
+        return dispatch.run(choice, with_kernels, with_xla, x, w, sizes, numbers, rows)[0]
 
     kernels, portable = _kernel_product(config), functools.partial(on_each_device, _XLA_PRODUCT)
     form = kernels if composed.is_plain(w) else functools.partial(on_each_device, kernels)

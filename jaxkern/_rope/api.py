@@ -19,6 +19,7 @@ LAYOUT = Layout(
     {"q": "B h .", "k": "B h .", "positions": "B ...", "q_weight": ".", "k_weight": ".", "inv_freq": "."},
     outputs=("B h .", "B h ."),
     differentiable=("q", "k", "q_weight", "k_weight", "inv_freq"),
+    weights=("q_weight", "k_weight", "inv_freq"),
 )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._common import checks, dispatch, transforms
-from jaxkern._common.layout import Layout
+from jaxkern._common.layout import Layout, auto_devices
 from jaxkern._gpu import lane_floats
 from jaxkern._weights import compound, xla
 from jaxkern._weights.config import ProjectionConfig
@@ -152,15 +153,24 @@ def _split_of(projection: Projection) -> Any:
     return split
 
 
+def _row_units(projection: Projection) -> int:
+    """A number that the parts into which a projection's outputs are split have to divide."""
+    weights = weights_of(projection)
+    if any(isinstance(weight, QuantizedWeight) and weight.fill[0] for weight in weights):
+        return 1
+    return math.gcd(*(len(leaf) for leaf in jax.tree.leaves(weights)))
+
+
 def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementation: Any, config: Any) -> tuple:
     config = ProjectionConfig() if config is None else checks.instance("config", config, ProjectionConfig)
     if any(map(compound.is_compound, projections)):
         return compound.project(x, projections, lambda x, plain: _dispatch(name, x, plain, implementation, config))
     choice = dispatch.choose(name, implementation, *_obstacles(x, projections))
-    # On an explicit mesh, one launch splits all its weights alike; those that are split differently get their own.
+    # One launch splits all its weights alike. Those that are split differently, or cannot be as far, get their own.
     groups: dict[Any, list[int]] = {}
+    devices = auto_devices(x, projections)
     for i, projection in enumerate(projections):
-        groups.setdefault(_split_of(projection), []).append(i)
+        groups.setdefault((_split_of(projection), math.gcd(devices, _row_units(projection))), []).append(i)
     results: dict[int, Any] = {}
     for members in groups.values():
         flat = iter(_run(choice, config, x, [projections[i] for i in members]))
@@ -169,17 +179,23 @@ def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementa
     return tuple(results[i] for i in range(len(projections)))
 
 
-def _layout(projections: Sequence[Projection]) -> Layout:
+def _layout(x: jax.Array, projections: Sequence[Projection]) -> Layout:
     """For `x`, and then each projection's weights and operands as arguments of their own."""
-    inputs, frozen = {"x": "B ."}, set()
+    # Bare products of dense weights can be summed over parts of K, as a layer that follows sharded heads needs.
+    is_bare = all(p.epilogue is None and p.up is None and isinstance(p.weight, jax.Array) for p in projections)
+    columns = "k" if is_bare else "."
+    inputs, weights, frozen = {"x": f"B {columns}"}, [], set()
     for i, projection in enumerate(projections):
         for key, weight in zip((f"weight {i}", f"up weight {i}"), weights_of(projection), strict=False):
-            inputs[key] = "n ..."
+            inputs[key] = f"n {columns} ..."
+            weights.append(key)
             if isinstance(weight, QuantizedWeight):
                 frozen.add(key)
         inputs |= {f"{key} {i}": _OPERAND_PATTERNS[axes] for key, axes in OPERANDS[projection.epilogue].items()}
     outputs = ("B n",) * sum(map(result_count, projections))
-    return Layout(inputs, outputs, differentiable=tuple(key for key in inputs if key not in frozen))
+    units = {"n": math.gcd(*map(_row_units, projections)), "k": x.shape[-1] // math.gcd(x.shape[-1], 8)}
+    differentiable = tuple(key for key in inputs if key not in frozen)
+    return Layout(inputs, outputs, differentiable=differentiable, weights=tuple(weights), units=units, auto_only=("k",))
 
 
 def _rebuild(like: Sequence[tuple], parts: Sequence[Any]) -> list[Projection]:
@@ -199,7 +215,7 @@ def _multiply(x: jax.Array, weight: Weight, dtype: DTypeLike) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, projections: list[Projection]) -> tuple:
-    layout = _layout(projections)
+    layout = _layout(x, projections)
     rebuild = functools.partial(_rebuild, [(len(weights_of(p)), p.dtype, p.epilogue) for p in projections])
 
     def portable(x: jax.Array, *parts: Any) -> tuple:

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern._common.layout import auto_devices
 from jaxkern._weights import xla
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.projection import Projection, given_weights, product_dtype
@@ -32,7 +33,9 @@ def project(x: jax.Array, projections: Sequence[Projection], run: Run) -> tuple:
     """The result of each projection of `x [..., K]`, or the pair that its epilogue returns."""
     parts = [_parts(p, x) if is_compound(p) else [p] for p in projections]
     together = [part for own in parts for part in own if not is_compound(part)]
-    shared = iter(run(x, together) if together else ())
+    # A launch splits its weights alike, and on `Auto` axes nothing else keeps an adapter's rank whole.
+    launches = [[part] for part in together] if auto_devices(x, projections) > 1 else [together]
+    shared = iter([product for launch in launches if launch for product in run(x, launch)])
 
     def result(part: Any) -> Any:
         if not is_compound(part):

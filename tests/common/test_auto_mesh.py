@@ -51,7 +51,9 @@ TRANSFORMS = {
 @forms
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize(
-    ("kinds", "in_context"), [((AUTO, AUTO), False), ((EXPLICIT, AUTO), True)], ids=["auto", "mixed"]
+    ("kinds", "in_context"),
+    [((AUTO, AUTO), False), pytest.param((EXPLICIT, AUTO), True, marks=pytest.mark.slow)],
+    ids=["auto", "mixed"],
 )
 def test_nothing_is_gathered(f, transform, kinds, in_context):
     args, mesh = inputs((4, 3)), mesh_of(*kinds)
@@ -59,13 +61,22 @@ def test_nothing_is_gathered(f, transform, kinds, in_context):
 
 
 @forms
-@pytest.mark.parametrize(("manual", "specs"), [("data", (P("data"), P())), ("model", (P(None, None, "model"), P("model")))])
+@pytest.mark.parametrize(
+    ("manual", "specs"), [("data", (P("data"), P())), ("model", (P(None, None, "model"), P("model")))]
+)
 def test_inside_a_shard_map_over_the_other_axis(f, manual, specs):
     args, mesh = inputs((4, 3)), mesh_of()
     options = {"mesh": mesh, "in_specs": (*specs, specs[0]), "out_specs": specs[0], "axis_names": {manual}}
     check(lambda g: gradients(jax.shard_map(g, **options) if g is f else g), f, args, put(mesh, args))
 
 
+@forms
+def test_explicit_beside_auto_axes(f):
+    args = inputs((4, 3))
+    check(gradients, f, args, put(mesh_of(AUTO, EXPLICIT), args))
+
+
+@pytest.mark.slow
 def test_the_portable_form_has_higher_derivatives():
     args, mesh = inputs((4, 3)), mesh_of()
 
@@ -110,7 +121,7 @@ def test_an_export_is_right_and_says_that_it_gathers():
     args = inputs((4, 3))
     placed = put(mesh_of(), args)
     with pytest.warns(jaxkern.FallbackWarning, match="exported program"):
-        exported = jax.export.export(jax.jit(toy.stand_in))(*placed)
+        exported = jax.export.export(jax.jit(toy.stand_in), platforms=["cpu"])(*placed)
     assert_close(exported.call(*placed), toy.definition(*args), 1e-5)
 
 
