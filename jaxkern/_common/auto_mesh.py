@@ -50,14 +50,16 @@ def run(
     leaves, tree = jax.tree.flatten(args)
     with partitioner.on_one_device(mesh):
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-        results = jax.eval_shape(lambda *xs: f(*tree.unflatten(xs)), *shapes)
+        results = jax.eval_shape(lambda *xs: f(*jax.tree.unflatten(tree, xs)), *shapes)
     taken = tuple(x for arg in zip(args, inputs, names, strict=True) for x in operands(*arg))
     given = tuple(y for result in zip(results, outputs, strict=True) for y in operands(*result))
     units = {**units, ".": 1}
     for x in taken + given:
         units |= {word: math.gcd(size, units.get(word, 0)) for word, size in zip(x.words, x.shape, strict=True)}
-    call = Call(lambda *xs: jax.tree.leaves(f(*tree.unflatten(xs))), taken, given, mesh, units)
-    return jax.tree.structure(results).unflatten(_call.bind(*leaves, call=call, x64=jax.config.jax_enable_x64))
+    call = Call(lambda *xs: jax.tree.leaves(f(*jax.tree.unflatten(tree, xs))), taken, given, mesh, units)
+    return jax.tree.unflatten(
+        jax.tree.structure(results), _call.bind(*leaves, call=call, x64=jax.config.jax_enable_x64)
+    )
 
 
 @_call.def_impl

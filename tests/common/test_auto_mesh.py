@@ -19,6 +19,10 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SPECS = P("data", None, "model"), P("model"), P("data", None, "model")
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def mesh_of(*kinds, shape=(2, 2), devices=None):
     return jax.make_mesh(shape, ("data", "model"), kinds or (AUTO, AUTO), devices=devices or jax.devices("cpu"))
 
@@ -49,10 +53,10 @@ TRANSFORMS = {
 
 
 @forms
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("transform", [name if name == "grad_of_vmap" else slow(name) for name in TRANSFORMS])
 @pytest.mark.parametrize(
     ("kinds", "in_context"),
-    [((AUTO, AUTO), False), pytest.param((EXPLICIT, AUTO), True, marks=pytest.mark.slow)],
+    [((AUTO, AUTO), False), slow((EXPLICIT, AUTO), True)],
     ids=["auto", "mixed"],
 )
 def test_nothing_is_gathered(f, transform, kinds, in_context):
@@ -62,7 +66,7 @@ def test_nothing_is_gathered(f, transform, kinds, in_context):
 
 @forms
 @pytest.mark.parametrize(
-    ("manual", "specs"), [("data", (P("data"), P())), ("model", (P(None, None, "model"), P("model")))]
+    ("manual", "specs"), [("data", (P("data"), P())), slow("model", (P(None, None, "model"), P("model")))]
 )
 def test_inside_a_shard_map_over_the_other_axis(f, manual, specs):
     args, mesh = inputs((4, 3)), mesh_of()
@@ -88,6 +92,7 @@ def test_the_portable_form_has_higher_derivatives():
 
 
 @forms
+@pytest.mark.slow
 def test_without_jit(f):
     args = inputs((4, 3))
     assert_close(f(*put(mesh_of(), args)), toy.definition(*args), 1e-5)

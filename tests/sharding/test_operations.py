@@ -221,14 +221,15 @@ def compile_for_h100s(case, **options):
     return offline.compile(with_gradients(case), *placed, donate_argnums=donated), placed
 
 
-@pytest.mark.parametrize("name", cases(CASES, quick=("matmul_of_sharded_heads", "append_kv")))
+@pytest.mark.parametrize("name", cases(CASES, quick=("matmul_of_sharded_heads",)))
 def test_the_xla_forms_match_and_gather_nothing(name):
     assert not re.findall("all-gather|all-to-all|collective-permute", check_values(CASES[name]))
 
 
 @pytest.mark.offline
 @pytest.mark.parametrize(
-    "name", cases(CASES, quick=set(CASES) - {"gated_delta_net", "moba_attention", "adapted_experts"})
+    "name",
+    cases(CASES, quick=set(CASES) - {"gated_delta_net", "gated_delta_rule", "moba_attention", "adapted_experts"}),
 )
 def test_four_h100s_gather_nothing(name):
     case = CASES[name]
@@ -239,6 +240,25 @@ def test_four_h100s_gather_nothing(name):
         program.assert_in_place(
             jax.tree.map(lambda x: offline.array(*x.sharding.shard_shape(x.shape), dtype=x.dtype), args[case.pool])
         )
+
+
+@pytest.mark.offline
+def test_a_pool_stays_in_place_as_a_carry():
+    step = CASES["ragged_gated_delta_rule"]
+
+    def loop(*args):
+        return jax.lax.scan(lambda pool, _: step.f(*args[:5], pool, *args[6:])[::-1], args[5], length=3)
+
+    program, _ = compile_for_h100s(step._replace(f=loop))
+    assert program.launches == 1 and not program.collectives
+    program.assert_in_place(offline.array(64, 2, 64, 64, dtype="float32"))
+
+
+@pytest.mark.offline
+def test_jvp_through_a_real_kernel_names_the_xla_form():
+    x, positions = offline.array(8, 2, 64), offline.array(8, dtype="int32")
+    with pytest.raises(TypeError, match="pass implementation='xla'"):
+        offline.compile(lambda x, at: jax.jvp(lambda x: jaxkern.qk_norm_rope(x, x, at), (x,), (x,)), x, positions)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
