@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jaxkern._common import triton_support
-from tests import interpreter, offline
+from tests import interpreter, offline, strict
 from tests.helpers import KERNELS, enable, on_hopper, on_triton_gpu
 
 # These are read when JAX starts a backend, which no import does.
@@ -17,6 +17,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 if not (jax.config.jax_platforms or os.path.exists("/dev/nvidiactl") or shutil.which("nvidia-smi")):
     jax.config.update("jax_platforms", "cpu")  # Or the offline compiler's plugin looks for a GPU, and gives up.
     jax.config.update("jax_disable_most_optimizations", True)  # The CPU suite spends its time compiling.
+strict.install()
 
 WITH_TRITON = ("delta_rule", "block", "paged", "moba")  # The folders whose operations have Triton kernels.
 

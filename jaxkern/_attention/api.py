@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern._attention import pairs, xla
 from jaxkern._attention.dense import launch
 from jaxkern._attention.spans import Spans
-from jaxkern._common import checks, dispatch, transforms, triton_support
+from jaxkern._common import checks, dispatch, promotion, transforms, triton_support
 from jaxkern._common.layout import Layout
 from jaxkern._flash.backward import Queries
 from jaxkern._flash.scale import fold_scale
@@ -53,6 +53,7 @@ class Inputs(NamedTuple):
         return Spans.of(self.q, self.k, self.segment_ids, self.kv_lens)
 
 
+@promotion.standard
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -184,16 +185,11 @@ def run(
 
 @contextlib.contextmanager
 def kernel_settings() -> Iterator[None]:
-    """The kernels and the code around them count in 32 bits and broadcast freely, whatever the caller has set."""
-    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    """The kernels and the code around them count in 32 bits, whatever the caller has set."""
+    with jax.enable_x64(False):
         yield
 
 
 def portable_form(f: Callable[[Inputs], tuple], layout: Layout) -> Callable[..., tuple]:
     """For `jax.numpy` code on one batch axis; the result takes the fields of `Inputs` with any number."""
-
-    def form(*args: Any) -> tuple:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return f(Inputs(*args))
-
-    return functools.partial(transforms.portable, form, layout)
+    return functools.partial(transforms.portable, lambda *args: f(Inputs(*args)), layout)

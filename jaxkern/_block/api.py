@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._block import layer, xla
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
-from jaxkern._common import checks, dispatch
+from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern._delta_rule import api as delta_rule
 from jaxkern._delta_rule import split
@@ -18,6 +18,7 @@ from jaxkern._weights.lora import LoraWeight
 from jaxkern._weights.weight import QuantizedWeight
 
 
+@promotion.standard
 def gated_delta_net(
     params: GatedDeltaNetParams,
     x: ArrayLike,
@@ -67,6 +68,7 @@ def gated_delta_net(
     return layer.dense(options, axis_name, params, x, state, segment_ids)
 
 
+@promotion.standard
 def ragged_gated_delta_net(
     params: GatedDeltaNetParams,
     x: ArrayLike,

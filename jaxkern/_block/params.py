@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._block import checkpoints, xla
 from jaxkern._checkpoints.tensors import Tensors
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.weight import QuantizedWeight
 
@@ -65,6 +65,7 @@ class GatedDeltaNetParams:
     output_gate: str = dataclasses.field(default="silu", metadata=_STATIC)
 
     @classmethod
+    @promotion.standard
     def init(
         cls,
         key: Array,
@@ -109,6 +110,7 @@ class GatedDeltaNetParams:
         )
 
     @classmethod
+    @promotion.standard
     def from_hf(cls, config: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, prefix: str = "") -> Self:
         """One layer of a Hugging Face Qwen3.5 or Qwen3-Next checkpoint.
 
@@ -123,6 +125,7 @@ class GatedDeltaNetParams:
         return cls(**checkpoints.from_hf(config, tensors, prefix))
 
     @classmethod
+    @promotion.standard
     def from_gguf(cls, metadata: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, prefix: str = "") -> Self:
         """One layer of a Qwen3.5 or Qwen3-Next GGUF file, from `load_gguf`. `prefix` is such as `"blk.0."`."""
         return cls(**checkpoints.from_gguf(metadata, tensors, prefix))
@@ -154,6 +157,7 @@ class GatedDeltaNetState:
     delta: Array
 
     @classmethod
+    @promotion.standard
     def zeros(
         cls, params: GatedDeltaNetParams, batch_shape: int | Sequence[int] = (), dtype: DTypeLike = jnp.float32
     ) -> Self:

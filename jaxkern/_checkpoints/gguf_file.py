@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._checkpoints import gguf_header, gguf_parts, selection
 from jaxkern._checkpoints.gguf_header import Header, Tensor
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._weights.weight import GGUF_TYPES, QuantizedWeight
 
 _ALWAYS_PACKED = ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
@@ -24,6 +24,7 @@ _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float
 _PLAIN = _FLOATS | {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 
 
+@promotion.standard
 def load_gguf(
     path: str | os.PathLike[str],
     *,

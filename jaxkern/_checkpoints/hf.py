@@ -14,8 +14,10 @@ import numpy as np
 from jaxkern._checkpoints import hf_folder, schemes, selection
 from jaxkern._checkpoints.schemes import module
 from jaxkern._checkpoints.settings import listing, unaccounted
+from jaxkern._common import promotion
 
 
+@promotion.standard
 def load_hf(
     source: str | os.PathLike[str], *, names: selection.Names = None, progress: bool | None = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -34,7 +34,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxkern._common import markers
+from jaxkern._common import markers, promotion
 from jaxkern._common.layout import Args, Layout, Level, batch_rank, is_batched, per_device, place
 
 Form = Callable[..., tuple]
@@ -151,6 +151,7 @@ def _launch(f: Form, layout: Layout, levels: tuple[Level, ...], *args: Any) -> t
     return call(*args)
 
 
+@promotion.standard
 def _flat(f: Form, layout: Layout, levels: Sequence[Level], *args: Any) -> tuple:
     """Step 5."""
     batched = [is_batched(pattern) for pattern in layout.inputs.values()]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch
+from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import shard_count
 from jaxkern._delta_rule import forms, split
@@ -18,6 +18,7 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 MAX_KERNEL_HEAD_SIZE = 256
 
 
+@promotion.standard
 def gated_delta_rule(
     q: ArrayLike,
     k: ArrayLike,
@@ -86,6 +87,7 @@ def gated_delta_rule(
     return _times(out, factor), last
 
 
+@promotion.standard
 def ragged_gated_delta_rule(
     q: ArrayLike,
     k: ArrayLike,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout, auto_devices, shard_count
 from jaxkern._experts import composed, forms, schedule, xla
 from jaxkern._experts.config import ExpertsConfig
@@ -43,6 +43,7 @@ _GROUPED_ON_AUTO = Layout(
 _XLA_PRODUCT = composed.Product(xla.multiply)
 
 
+@promotion.standard
 def routed_experts(
     x: ArrayLike,
     experts: ArrayLike,
@@ -93,6 +94,7 @@ def routed_experts(
     return _routed(choice, _checked_config(config), x, experts, weights, *stacks)
 
 
+@promotion.standard
 def grouped_matmul(
     x: ArrayLike,
     w: QuantizedWeight | LoraWeight | ArrayLike,

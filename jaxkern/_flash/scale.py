@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 
 
 def fold_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
@@ -19,11 +19,13 @@ def fold_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
 
 
 @jax.custom_jvp
+@promotion.standard
 def _scaled(q: jax.Array, scale: Any) -> jax.Array:
     return (q.astype(jnp.promote_types(q.dtype, jnp.float32)) * scale).astype(q.dtype)
 
 
 @_scaled.defjvp
+@promotion.standard
 def _(primals: tuple, tangents: tuple) -> tuple:
     (q, scale), (dq, d_scale) = primals, tangents
     wide = jnp.promote_types(q.dtype, jnp.float32)

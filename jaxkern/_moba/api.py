@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._attention import api as attention
 from jaxkern._attention.api import Inputs
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._flash.scale import fold_scale
 from jaxkern._moba import launch, xla
@@ -25,6 +25,7 @@ MOBA_BLOCKS = "moba_blocks"
 _LAYOUT = Layout(attention.INPUTS, outputs=(attention.TOKENS,))
 
 
+@promotion.standard
 def moba_select(
     q: ArrayLike,
     k: ArrayLike,
@@ -58,6 +59,7 @@ def moba_select(
     return _select(inputs, choice=choice, size=size, top_k=top_k)
 
 
+@promotion.standard
 def moba_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -116,6 +118,7 @@ def moba_attention(
     return (out, lse) if return_lse else out
 
 
+@promotion.standard
 def moba_weights(
     q: ArrayLike,
     k: ArrayLike,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, device, dispatch, transforms, triton_support
+from jaxkern._common import checks, device, dispatch, promotion, transforms, triton_support
 from jaxkern._common.layout import Layout
 from jaxkern._flash.scale import fold_scale
 from jaxkern._paged import xla
@@ -39,6 +39,7 @@ _LAYOUT = Layout(
 )
 
 
+@promotion.standard
 def paged_attention(
     q: ArrayLike,
     cache: PagedKVCache,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
 from jaxkern._paged.indexing import inside, put
@@ -18,6 +18,7 @@ from jaxkern._paged.mosaic import append, packed_pool
 from jaxkern._paged.packed import PackedPages, Pages, is_packed
 
 
+@promotion.standard
 def append_kv(
     cache: PagedKVCache,
     k: ArrayLike,
@@ -77,6 +78,7 @@ def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.
     return PagedKVCache(*pools)
 
 
+@promotion.standard
 def kv_slots(cache: PagedKVCache, page_table: ArrayLike, seq_ids: ArrayLike, positions: ArrayLike) -> jax.Array:
     """The slots of tokens, for `append_kv`: −1 for any that falls outside the table or the pool.
 

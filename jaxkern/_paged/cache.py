@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._paged.formats import QUANTIZED
 from jaxkern._paged.packed import PackedPages, Pages, is_packed
 
@@ -33,6 +33,7 @@ class PagedKVCache:
     v_pages: Any
 
     @classmethod
+    @promotion.standard
     def create(
         cls,
         num_pages: int,
@@ -119,6 +120,7 @@ class PagedKVCache:
         return saved
 
     @classmethod
+    @promotion.standard
     def from_dict(cls, saved: Mapping[str, Any]) -> "PagedKVCache":
         """The inverse of `to_dict`. It also takes what `np.load` returns."""
         checks.instance("saved", saved, Mapping)  # type: ignore[type-abstract]

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 
 
+@promotion.standard
 def merge_attention(
     outs: Sequence[ArrayLike] | ArrayLike, lses: Sequence[ArrayLike] | ArrayLike
 ) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, transforms
+from jaxkern._common import checks, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
 from jaxkern._paged.formats.rotation import rotate
@@ -14,6 +14,7 @@ from jaxkern._paged.indexing import inside, put, take
 from jaxkern._paged.packed import PackedPages, Pages, is_packed, is_rotated
 
 
+@promotion.standard
 def copy_pages(cache: PagedKVCache, src: ArrayLike, dst: ArrayLike) -> PagedKVCache:
     """Copies page `src[i]` to page `dst[i]`, to fork a page that is partly shared: in place, if the cache is donated.
 
@@ -34,6 +35,7 @@ def _copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> PagedKVCache:
     return transforms.portable(copy, Layout({"cache": PAGES, "src": "...", "dst": "..."}, (PAGES,)), cache, src, dst)[0]
 
 
+@promotion.standard
 def gather_kv(cache: PagedKVCache, page_table: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """A contiguous copy of each sequence, for inspection: `k` and `v`, `[B, pages · page_size, Hkv, D]`.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._rope import mosaic, xla
 from jaxkern._rope.options import Options
@@ -23,6 +23,7 @@ LAYOUT = Layout(
 )
 
 
+@promotion.standard
 def qk_norm_rope(
     q: ArrayLike,
     k: ArrayLike,

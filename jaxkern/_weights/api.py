@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._common import checks, dispatch, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout, auto_devices
 from jaxkern._gpu import lane_floats
 from jaxkern._weights import compound, xla
@@ -28,6 +28,7 @@ PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
 _OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
 
 
+@promotion.standard
 def quantized_matmul(
     x: ArrayLike,
     w: QuantizedWeight | LoraWeight | ArrayLike,
@@ -58,6 +59,7 @@ def quantized_matmul(
     return _dispatch("quantized_matmul", x, [projection], implementation, config)[0]
 
 
+@promotion.standard
 def fused_projections(
     x: ArrayLike,
     projections: Sequence[Projection | QuantizedWeight | LoraWeight | ArrayLike],

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._weights.weight import QuantizedWeight, Weight, index_leading, row_indices
 
 
@@ -44,12 +44,14 @@ class LoraWeight:
         """The memory that it takes."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
+    @promotion.standard
     def dequantize(self) -> jax.Array:
         """float32 `[..., N, K]`: the base's values with the adapter merged in."""
         a, b = (x.astype(jnp.float32) for x in self.checked_factors("the weight"))
         base = self.base.dequantize() if isinstance(self.base, QuantizedWeight) else jnp.asarray(self.base, jnp.float32)
         return base + jnp.matmul(b, a, precision="highest")
 
+    @promotion.standard
     def take(self, rows: ArrayLike) -> jax.Array:
         """Only these rows: float32 `[..., *rows.shape, K]`. A row outside `[0, N)` gives zeros."""
         (a, b), wanted = self.checked_factors("the weight"), row_indices(rows)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._gpu import lane_floats
 from jaxkern._weights import sources
 from jaxkern._weights.formats import layout
@@ -70,6 +70,7 @@ class QuantizedWeight:
     order: jax.Array | None = None
 
     @classmethod
+    @promotion.standard
     def from_gguf(cls, data: ArrayLike, format: str, *, scale: ArrayLike | None = None) -> Self:
         """Repacks a GGUF tensor.
 
@@ -89,6 +90,7 @@ class QuantizedWeight:
         return weight if gains is None else weight._times(codec, gains)
 
     @classmethod
+    @promotion.standard
     def from_fp8(cls, codes: ArrayLike, scales: ArrayLike, *, block: Sequence[int] | None = None) -> Self:
         """Repacks `code·scale`, with one scale for the matrix, for each row, or for each block.
 
@@ -103,6 +105,7 @@ class QuantizedWeight:
         return cls._encode(Fp8() if factors.shape[-1] == 1 else GroupedFp8(group), values.shape, values, factors)
 
     @classmethod
+    @promotion.standard
     def from_integers(
         cls,
         codes: ArrayLike,
@@ -139,6 +142,7 @@ class QuantizedWeight:
         return dataclasses.replace(weight, order=order)
 
     @classmethod
+    @promotion.standard
     def from_nvfp4(cls, packed: ArrayLike, scales: ArrayLike, global_scale: ArrayLike) -> Self:
         """Repacks `code·scale·global_scale`, as ModelOpt and compressed-tensors store it.
 
@@ -159,6 +163,7 @@ class QuantizedWeight:
         return cls._encode(codec, shape, pairs, factors, method="encode_pairs")._times(codec, gains)
 
     @classmethod
+    @promotion.standard
     def from_int4(cls, packed: ArrayLike, scales: ArrayLike, zero_points: ArrayLike | None = None) -> Self:
         """Repacks a compressed-tensors weight, `(value − zero point)·scale`.
 
@@ -180,6 +185,7 @@ class QuantizedWeight:
         return cls._encode(Int4(columns // groups, factors.dtype.name), (*words.shape[:-1], columns), *given)
 
     @classmethod
+    @promotion.standard
     def quantize(cls, dense: ArrayLike, format: str) -> Self:
         """Rounds a dense matrix to a format, on its device, a few million weights at a time.
 
@@ -229,10 +235,12 @@ class QuantizedWeight:
         """The memory that it takes."""
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
+    @promotion.standard
     def dequantize(self) -> jax.Array:
         """float32 `[..., N, K]`: exactly the format's values."""
         return _dequantize(self)
 
+    @promotion.standard
     def take(self, rows: ArrayLike) -> jax.Array:
         """Decodes only these rows: float32 `[..., *rows.shape, K]`. A row outside `[0, N)` gives zeros."""
         wanted = row_indices(rows)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern.qwen import sharding
 from jaxkern.qwen.config import indices
@@ -41,6 +41,7 @@ def generate(
     return new
 
 
+@promotion.standard
 def stream(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -167,6 +168,7 @@ def _next(logits: Array, lengths: Array, key: Array | None, *settings: Any) -> A
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@promotion.standard
 def _prefill(
     implementation: Any, model: Model, state: State, table: Array, sampling: tuple, *chunk: Array
 ) -> tuple[Array, State]:
@@ -178,6 +180,7 @@ def _prefill(
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@promotion.standard
 def _decode(
     implementation: Any, model: Model, state: State, table: Array, sampling: tuple, tokens: Array, kv_lens: Array
 ) -> tuple[tuple[Array, State], Array]:

@@ -20,6 +20,7 @@ from jaxkern import GatedDeltaNetParams
 from jaxkern._checkpoints import gguf_header, gguf_parts, hf_folder, rows
 from jaxkern._checkpoints.hf import open_hf
 from jaxkern._checkpoints.tensors import KV_SCALES, Tensors
+from jaxkern._common import promotion
 from jaxkern.qwen import gguf_config
 from jaxkern.qwen.config import LINEAR, Config, indices
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, MoE, cast, dtype_name, is_dense
@@ -29,6 +30,7 @@ SKIPPED_HF = r"(.*\.)?(visual|mtp)\..*|.*\.rotary_emb\.inv_freq"
 SKIPPED_GGUF = r"(v|mm|mtp)\..*"
 
 
+@promotion.standard
 def load(source: str | os.PathLike[str], *, dtype: DTypeLike = jnp.bfloat16, progress: bool | None = None) -> Model:
     """Loads a Qwen3.5, Qwen3.5-MoE or Qwen3-Next text model onto the default device.
 

@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxkern import GatedDeltaNetParams, LoraWeight, QuantizedWeight
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern.qwen.config import LINEAR, Config
 
 type Matrix = Any  # An array, a QuantizedWeight or a LoraWeight.
@@ -134,6 +134,7 @@ def cast[T](weights: T, dtype: str) -> T:
     return jax.tree.map_with_path(one, weights, is_leaf=lambda node: isinstance(node, QuantizedWeight))
 
 
+@promotion.standard
 def init(
     key: Array, config: Mapping[str, Any] | Config, *, dtype: DTypeLike = jnp.bfloat16, weight_format: str | None = None
 ) -> Model:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxkern import GatedDeltaNetParams, LoraWeight
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Matrix, Model, MoE, is_dense
 
@@ -27,6 +27,7 @@ CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 _REPLACED = r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(hf_quant|quantize)_config\.json"
 
 
+@promotion.standard
 def save(model: Model, folder: str | os.PathLike[str], *, merge_adapters: bool = False) -> None:
     """Writes `config.json` and safetensors files, which transformers and `load` read. Needs the `hf` extra.
 

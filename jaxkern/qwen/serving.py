@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 import jaxkern
 from jaxkern import GatedDeltaNetState, PagedKVCache
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern.qwen import layers, sharding
 from jaxkern.qwen.model import Attention, Layer, Model
@@ -52,6 +52,7 @@ class State:
         return cls(tuple(sharding.place_pool(layer.mixer, pool(layer)) for layer in model.layers))
 
 
+@promotion.standard
 def step(
     model: Model,
     state: State,

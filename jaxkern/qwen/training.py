@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import jaxkern
-from jaxkern._common import checks
+from jaxkern._common import checks, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern.qwen import layers, sharding
 from jaxkern.qwen.config import Config
@@ -21,6 +21,7 @@ from jaxkern.qwen.model import Attention, Layer, Matrix, Model
 MIN_PIECES, MAX_LOGITS = 8, 2**28
 
 
+@promotion.standard
 def logits(
     model: Model,
     tokens: ArrayLike,
@@ -44,6 +45,7 @@ def logits(
     return layers.unembed(head, h, implementation)
 
 
+@promotion.standard
 def loss(
     model: Model,
     tokens: ArrayLike,
@@ -123,6 +125,7 @@ def _summed_loss(implementation: Implementation | None, head: Matrix, h: Array, 
 
 
 @_summed_loss.defjvp
+@promotion.standard
 def _(implementation: Implementation | None, primals: tuple, tangents: tuple) -> tuple:
     """Takes each piece's gradients while its logits are there, so that none is computed twice.
 

@@ -86,7 +86,6 @@ class Format(Readable):
             return f"a power of two from {GROUP} up"
         return f"a multiple of {GROUP}" if dim % GROUP else None
 
-    @jax.numpy_rank_promotion("allow")
     def to_planes(self, x: jax.Array) -> list[jax.Array]:
         """In XLA: float32 `[..., D]` as uint8 `[..., bytes]` for each plane."""
         groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)
@@ -102,7 +101,6 @@ class Format(Readable):
                 planes[field.plane] |= jnp.sum((value << places % 8)[..., by_byte], axis=-1, dtype=jnp.uint32)
         return [lax.collapse(plane, x.ndim - 1).astype(jnp.uint8) for plane in planes]
 
-    @jax.numpy_rank_promotion("allow")
     def from_planes(self, *planes: jax.Array) -> jax.Array:
         """The inverse of `to_planes`."""
         values = []
