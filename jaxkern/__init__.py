@@ -6,7 +6,9 @@ from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
 from jaxkern._checkpoints.gguf_file import load_gguf
 from jaxkern._checkpoints.hf import load_hf
-from jaxkern._common.dispatch import FallbackWarning
+from jaxkern._common.device import target
+from jaxkern._common.dispatch import FallbackWarning, PartialFallbackWarning, Step
+from jaxkern._common.explanation import Explanation, explain
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.forms import DELTA_RULE_RESIDUALS
@@ -40,6 +42,7 @@ __all__ = [
     "ROPE_RESIDUALS",
     "DeltaRuleConfig",
     "ExpertsConfig",
+    "Explanation",
     "FallbackWarning",
     "GatedDeltaNetParams",
     "GatedDeltaNetState",
@@ -47,12 +50,15 @@ __all__ = [
     "MobaConfig",
     "PagedAttentionConfig",
     "PagedKVCache",
+    "PartialFallbackWarning",
     "Projection",
     "ProjectionConfig",
     "QuantizedWeight",
+    "Step",
     "append_kv",
     "attention",
     "copy_pages",
+    "explain",
     "fused_projections",
     "gated_delta_net",
     "gated_delta_rule",
@@ -71,5 +77,6 @@ __all__ = [
     "ragged_gated_delta_net",
     "ragged_gated_delta_rule",
     "routed_experts",
+    "target",
     "trainable",
 ]

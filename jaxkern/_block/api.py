@@ -65,7 +65,8 @@ def gated_delta_net(
     options = _options("gated_delta_net", shapes, x, residual, implementation)
     if x.size == 0:
         return x, GatedDeltaNetState.zeros(params, shapes.batch(), x.dtype) if state is None else state
-    return layer.dense(options, axis_name, params, x, state, segment_ids)
+    with dispatch.within(options.choice):
+        return layer.dense(options, axis_name, params, x, state, segment_ids)
 
 
 @promotion.standard
@@ -108,7 +109,8 @@ def ragged_gated_delta_net(
     options = _options("ragged_gated_delta_net", shapes, x, residual, implementation)
     if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
         return jnp.zeros_like(x), pool
-    return layer.ragged(options, longest, params, x, pool, indices)
+    with dispatch.within(options.choice):
+        return layer.ragged(options, longest, params, x, pool, indices)
 
 
 def _params(shapes: checks.Shapes, params: Any) -> GatedDeltaNetParams:
@@ -164,4 +166,6 @@ def _options(name: str, shapes: checks.Shapes, x: Array, residual: bool, impleme
     for what, size in (("the hidden size", shapes["hidden"]), ("Hv·V", shapes["Hv"] * shapes["V"])):
         obstacles.append(f"{what} is {size}, and the kernels need a multiple of 8" if size % 8 else None)
     choice = dispatch.choose(name, implementation, *obstacles, triton=shared)
+    if choice.implementation == "triton":
+        dispatch.in_xla(name, "norms, convolution and gates", "they have no Triton kernel")
     return layer.Options(choice, checks.flag("residual", residual))

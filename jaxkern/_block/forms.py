@@ -1,6 +1,6 @@
 """The steps around the delta rule, as kernels or in XLA, behind the shared transform rules.
 
-Where a device's channels do not suit the kernels, the XLA form stands in for them.
+Where a device's channels do not suit the kernels, the XLA form stands in for them, with a warning.
 """
 
 import functools
@@ -20,6 +20,7 @@ from jaxkern._common.masking import only
 # For `jax.checkpoint_policies.save_only_these_names`: the results of the convolution's and the gated norm's kernels.
 GATED_DELTA_NET_RESIDUALS = "jaxkern_gated_delta_net_residuals"
 STEP_TOKENS = 16  # Up to here a sequence is walked by one block of the step kernel.
+_FOR_STEPS = f"the kernel is for a max_seqlen of up to {STEP_TOKENS}"
 
 _HEADS, _TAPS, _POOL = "B . h .", ". h .", "B . . h ."
 _INDICES = {"offsets": "B ."}
@@ -36,8 +37,25 @@ _GATED_NORM = _layout({"out": _HEADS, "z": _HEADS, "out_norm": "."}, (_HEADS,), 
 _ADD = Layout({"product": "B . n", "x": "B . n", "segment_ids": "B ."}, ("B . n",))
 
 
+def no_kernel(choice: Choice, part: str, reason: str = "it has no kernel") -> None:
+    """Notes a step that runs in XLA between the kernels."""
+    if choice.implementation == "mosaic":
+        dispatch.in_xla(choice.operation, part, reason)
+
+
+def _convolution_falls_back(choice: Choice, taps: Parts) -> bool:
+    return dispatch.falls_back(choice.operation, "convolution", mosaic.obstacle(taps))
+
+
+def _hidden_size_falls_back(choice: Choice, part: str, x: Array, most: int | None = None) -> bool:
+    size, needed = x.shape[-1], f"a multiple of {mosaic.THREADS}{f' up to {most}' if most else ''}"
+    fits = size % mosaic.THREADS == 0 and size <= (most or size)
+    obstacle = None if fits else f"x has {size} channels on a device, and the kernel needs {needed}"
+    return dispatch.falls_back(choice.operation, part, obstacle)
+
+
 def _either(
-    choice: Choice, kernel: Callable[..., tuple], form: Callable[..., tuple], layout: Layout, *args: Any
+    choice: Choice, part: str, kernel: Callable[..., tuple], form: Callable[..., tuple], layout: Layout, *args: Any
 ) -> tuple:
     """Runs the chosen one. The kernel gets the form's gradient if the layout's first arguments are differentiable."""
 
@@ -45,6 +63,7 @@ def _either(
         return kernel(*args)
 
     def backward(*args: Any) -> tuple:
+        no_kernel(choice, f"backward pass of the {part}")
         varied, given = len(layout.differentiable), len(layout.inputs)
         return jax.vjp(lambda *xs: form(*xs, *args[varied:given]), *args[:varied])[1](args[given:])
 
@@ -63,12 +82,12 @@ def _convolve_xla(xs: Parts, taps: Parts, starts: Array | None) -> tuple[Parts]:
 
 def _convolve(choice: Choice, xs: Parts, taps: Parts, starts: Array | None) -> Parts:
     def forward(xs: Parts, taps: Parts, starts: Array | None, keep: bool) -> tuple[Parts]:
-        if not mosaic.fits(taps):
+        if _convolution_falls_back(choice, taps):
             return _convolve_xla(xs, taps, starts)
         return (tuple(mosaic.convolve(x, w, starts) for x, w in zip(xs, taps, strict=True)),)
 
     def backward(xs: Parts, taps: Parts, starts: Array | None, douts: Parts) -> tuple:
-        if not mosaic.fits(taps):
+        if _convolution_falls_back(choice, taps):
             return jax.vjp(lambda xs, taps: _convolve_xla(xs, taps, starts)[0], xs, taps)[1](douts)
         parts = (mosaic.convolve_gradients(x, w, starts, dout) for x, w, dout in zip(xs, taps, douts, strict=True))
         return tuple(zip(*parts, strict=True))
@@ -97,13 +116,14 @@ def mix_rows(
         return outs, xla.gates(logits, decay, max_beta), history
 
     def kernel(xs: Parts, logits: Parts, taps: Parts, decay: Parts, history: Parts) -> tuple:
-        if not mosaic.fits(taps):
+        if _convolution_falls_back(choice, taps):
             return form(xs, logits, taps, decay, history)
         *results, pools = mosaic.step(xs, logits, taps, decay, tuple(x[:, None] for x in history), max_beta=max_beta)
         return *results, tuple(pool[:, 0] for pool in pools)
 
     if xs[0].shape[-3] <= STEP_TOKENS and history is not None and segment_ids is None:
-        return _either(choice, kernel, form, _STEP_ROWS, xs, logits, taps, decay, history)
+        return _either(choice, "convolution", kernel, form, _STEP_ROWS, xs, logits, taps, decay, history)
+    no_kernel(choice, "gates", f"their kernel takes up to {STEP_TOKENS} tokens, with a state and no segment_ids")
     starts = None if segment_ids is None else xla.document_starts(segment_ids)
     outs = _convolve(choice, xs, taps, starts)
     outs, history = transforms.portable(xla.join_rows, _JOIN_ROWS, outs, xs, taps, history, segment_ids)
@@ -130,6 +150,7 @@ def mix_pool(
     """`mix_rows` for a ragged batch. `indices` are `cu_seqlens`, `read_slots`, `slots` and `save_slots`."""
     starts = lambda offsets, _, slots, __: xla.live_and_starts(len(xs[0]), len(pools[0]), offsets, slots)[1]
     if longest > STEP_TOKENS:
+        no_kernel(choice, "gates", _FOR_STEPS)
         outs = _convolve(choice, xs, taps, starts(*indices))
         outs, pools = transforms.portable(_join_pool, _JOIN_POOL, outs, xs, taps, pools, indices)
         return outs, xla.gates(logits, decay, max_beta), pools
@@ -139,10 +160,10 @@ def mix_pool(
         return outs, xla.gates(logits, decay, max_beta), pools
 
     def kernel(xs: Parts, logits: Parts, taps: Parts, *rest: Any) -> tuple:
-        run = functools.partial(mosaic.step, max_beta=max_beta) if mosaic.fits(taps) else form
+        run = form if _convolution_falls_back(choice, taps) else functools.partial(mosaic.step, max_beta=max_beta)
         return run(xs, logits, taps, *rest)
 
-    return _either(choice, kernel, form, _STEP_POOL, xs, logits, taps, decay, pools, indices)
+    return _either(choice, "convolution", kernel, form, _STEP_POOL, xs, logits, taps, decay, pools, indices)
 
 
 def norm_live(
@@ -155,11 +176,14 @@ def norm_live(
         return x, x if weight is None else xla.rms_norm(x, weight, eps).astype(x.dtype)
 
     def kernel(x: Array, *rest: Any) -> tuple:
-        if longest > STEP_TOKENS or x.shape[-1] % mosaic.THREADS or x.shape[-1] > mosaic.MAX_HIDDEN:
+        if longest > STEP_TOKENS:
+            no_kernel(choice, "input norm", _FOR_STEPS)
+            return form(x, *rest)
+        if _hidden_size_falls_back(choice, "input norm", x, mosaic.MAX_HIDDEN):
             return form(x, *rest)
         return mosaic.norm_live(x, *rest, count=count, longest=longest, eps=eps)
 
-    return _either(choice, kernel, form, _NORM, x, weight, offsets, slots)
+    return _either(choice, "input norm", kernel, form, _NORM, x, weight, offsets, slots)
 
 
 def gated_norm(choice: Choice, eps: float, gate: str, out: Array, z: Array, weight: Array) -> Array:
@@ -169,11 +193,11 @@ def gated_norm(choice: Choice, eps: float, gate: str, out: Array, z: Array, weig
         return (xla.gated_norm(*args, eps, gate),)
 
     def kernel(out: Array, z: Array, weight: Array) -> tuple[Array]:
-        if not mosaic_output.fits_gated_norm(weight):
+        if dispatch.falls_back(choice.operation, "gated norm", mosaic_output.gated_norm_obstacle(weight)):
             return form(out, z, weight)
         return (mosaic_output.gated_norm(out, z, weight, eps, gate),)
 
-    return _either(choice, kernel, form, _GATED_NORM, out, z, weight)[0]
+    return _either(choice, "gated norm", kernel, form, _GATED_NORM, out, z, weight)[0]
 
 
 def add_live(choice: Choice, product: Array, x: Array, live: Array) -> Array:
@@ -187,9 +211,9 @@ def add_live(choice: Choice, product: Array, x: Array, live: Array) -> Array:
         return product + only(live, x)
 
     def kernel(product: Array, x: Array, live: Array) -> tuple[Array]:
-        return (
-            mosaic_output.clear(product + x, live) if x.shape[-1] % mosaic.THREADS == 0 else form(product, x, live),
-        )
+        if _hidden_size_falls_back(choice, "masking of padding", x):
+            return (form(product, x, live),)
+        return (mosaic_output.clear(product + x, live),)
 
     @jax.custom_vjp  # `kernel_with_vjp` would keep `product` and `x`, which the gradient does not need.
     def add(*args: Array) -> Array:

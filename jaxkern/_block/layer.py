@@ -136,6 +136,7 @@ def dense(
     live = None if segment_ids is None else segment_ids >= 0
     normed = x if live is None else only(live, x)
     if params.input_norm is not None:
+        forms.no_kernel(options.mixing, "input norm")
         normed = xla.rms_norm(normed, params.input_norm, params.eps).astype(x.dtype)
     z, inputs = _project(options, params, normed)
     history, last = None if state is None else convolutions(state), None

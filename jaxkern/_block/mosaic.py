@@ -40,10 +40,16 @@ MAX_WIDTH = 8
 MAX_HIDDEN = 16384
 
 
-def fits(taps: Parts) -> bool:
-    """Whether these convolutions divide among a block's threads, and stay in its registers."""
-    floats = all(w.dtype != jnp.float64 for w in taps)
-    return floats and all(math.prod(w.shape[1:]) % THREADS == 0 and len(w) <= MAX_WIDTH for w in taps)
+def obstacle(taps: Parts) -> str | None:
+    """The convolutions have to divide among a block's threads, and stay in its registers."""
+    for name, w in zip("qkv", taps, strict=False):
+        if w.dtype == jnp.float64:
+            return f"{name}_conv is float64, and the kernels take nothing wider than float32"
+        if (channels := math.prod(w.shape[1:])) % THREADS:
+            return f"{name}_conv has {channels} channels on a device, and the kernels need a multiple of {THREADS}"
+        if len(w) > MAX_WIDTH:
+            return f"{name}_conv has {len(w)} taps, and the kernels take up to {MAX_WIDTH}"
+    return None
 
 
 def _flat(x: Array) -> Array:

@@ -25,8 +25,12 @@ HEADS = 2  # For each subwarp.
 CLEARED = 16  # Tokens for a block of `clear`.
 
 
-def fits_gated_norm(weight: Array) -> bool:
-    return weight.dtype.name in lane_floats.DTYPES and len(weight) % WIDTH == 0 and len(weight) <= WIDTH * lanes.WARP
+def gated_norm_obstacle(weight: Array) -> str | None:
+    if weight.dtype.name not in lane_floats.DTYPES:
+        return f"out_norm is {weight.dtype}, and the kernel takes {', '.join(lane_floats.DTYPES)}"
+    if len(weight) % WIDTH or len(weight) > WIDTH * lanes.WARP:
+        return f"V is {len(weight)}, and the kernel needs a multiple of {WIDTH} up to {WIDTH * lanes.WARP}"
+    return None
 
 
 def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:

@@ -13,14 +13,14 @@ from jax.typing import DTypeLike
 
 from jaxkern._block import checkpoints, xla
 from jaxkern._checkpoints.tensors import Tensors
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.weight import QuantizedWeight
 
 _STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class GatedDeltaNetParams:
     """The weights of one block, as a pytree. Each matrix is `[out, in]`: dense, a `QuantizedWeight` or a `LoraWeight`.
@@ -140,7 +140,7 @@ class GatedDeltaNetParams:
         return dataclasses.replace(self, **specs)
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False)
 class GatedDeltaNetState:
     """What a block remembers of each sequence, as a pytree. With one batch axis it is also a pool of slots.

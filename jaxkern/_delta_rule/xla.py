@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkern._common import promotion
 from jaxkern._common.masking import only
 from jaxkern._common.transforms import vary_like
 
@@ -48,6 +49,7 @@ def _invert(lower: Array) -> Array:
 
 
 @_invert.defjvp
+@promotion.standard
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # The solver's own rule solves again, and fails under a `vmap` over an explicitly sharded axis.
     inverse, matmul = _invert(*primals), functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)

@@ -199,6 +199,8 @@ def _routed(
         if all(map(composed.is_plain, stacks)):
             passes = (forward_alone, both_passes) if is_auto else (forward, backward)
             return transforms.kernel_with_vjp(passes[0], passes[1], layout, *args, name=EXPERT_RESIDUALS)
+        reason = "with an adapter or an act-order weight, the kernels run only the grouped products"
+        dispatch.in_xla(choice.operation, "sort, activation and sum", reason)
         return transforms.portable(functools.partial(in_steps, _kernel_product(config)), layout, *args)
 
     portable = functools.partial(transforms.portable, functools.partial(in_steps, _XLA_PRODUCT), layout)

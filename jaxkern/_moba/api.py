@@ -56,6 +56,8 @@ def moba_select(
         choice = attention.choose("moba_select", implementation, inputs.q, launch.obstacle(size, top_k))
     else:  # Every block is picked, and no kernel runs.
         choice = dispatch.choose("moba_select", implementation, triton=())
+        if choice.implementation != "xla":
+            dispatch.in_xla("moba_select", "routing", "top_k covers every earlier block, so there is nothing to rank")
     return _select(inputs, choice=choice, size=size, top_k=top_k)
 
 
@@ -137,7 +139,8 @@ def moba_weights(
     scaled, scale = fold_scale(inputs.q, scale)
     picks = _given(shapes, blocks, top_k)
     if picks is None and top_k:
-        picks = _select(inputs, choice=dispatch.choose("moba_weights", "xla"), size=size, top_k=top_k)
+        choice = dispatch.choose("moba_weights", "xla", why="it has no kernel")
+        picks = _select(inputs, choice=choice, size=size, top_k=top_k)
     return _weights(inputs._replace(q=scaled, blocks=picks), size=size, scale=scale)
 
 

@@ -178,9 +178,12 @@ def _run(
         results = _by_rows(functools.partial(attend, tuning=tuning), options, *args)
         return results * 2 if keep else results
 
+    def backward(*args: Any) -> tuple:
+        if dispatch.falls_back(choice.operation, "backward pass", _backward_obstacle(choice, q.shape[-1])):
+            return _by_xla(options, *args)
+        return _backward(options, tuning, *args)
+
     def kernels(*args: Any) -> tuple:
-        has_kernel = choice.implementation == "mosaic" and q.shape[-1] in launch.BACKWARD_HEAD_SIZES
-        backward = functools.partial(_backward, options, tuning) if has_kernel else functools.partial(_by_xla, options)
         return transforms.kernel_with_vjp(forward, backward, _LAYOUT, *args, name=PAGED_ATTENTION_RESIDUALS)
 
     if cache.quantized:
@@ -191,6 +194,14 @@ def _run(
 def _by_rows(attend: Callable[[Batch, Options], tuple], options: Options, q: jax.Array, *rest: Any) -> tuple:
     out, lse = attend(Batch.of(options, q, *rest), options)
     return out.reshape(q.shape), lse.reshape(q.shape[:-1])
+
+
+def _backward_obstacle(choice: dispatch.Choice, head_size: int) -> str | None:
+    if choice.implementation == "triton":
+        return "it has no Triton kernel"
+    if head_size not in launch.BACKWARD_HEAD_SIZES:
+        return f"the head size is {head_size}, and the backward kernels take up to {max(launch.BACKWARD_HEAD_SIZES)}"
+    return None
 
 
 def _by_xla(options: Options, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any) -> tuple:

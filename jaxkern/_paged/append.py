@@ -44,8 +44,10 @@ def append_kv(
         obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
     else:
         obstacle = "a float cache needs only XLA's scatter"
-    implementation = "xla" if implementation is None else implementation
-    choice = dispatch.choose("append_kv", implementation, obstacle)
+    if implementation is None:
+        choice = dispatch.choose("append_kv", "xla", why="that is its default")
+    else:
+        choice = dispatch.choose("append_kv", implementation, obstacle)
     return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
 
 
@@ -69,6 +71,8 @@ def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.
     floats, packed = ([i for i in range(2) if is_packed(pools[i]) == kind] for kind in (False, True))
     arguments = lambda sides: ([pools[i] for i in sides], [new[i] for i in sides], slots)
     if floats:
+        if choice.implementation != "xla":
+            dispatch.in_xla("append_kv", "float side of the cache", "it needs only XLA's scatter")
         for i, written in zip(floats, portable(*arguments(floats)), strict=True):
             pools[i] = written
     if packed and slots.size:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern._paged.formats import QUANTIZED
 from jaxkern._paged.packed import PackedPages, Pages, is_packed
 
@@ -18,7 +18,7 @@ LAYOUT_VERSION = 1
 PAGES = ". . h ."  # Only heads can be sharded.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True)
 class PagedKVCache:
     """A pool of pages of keys and values. It is a pytree; make one with `create`, `from_arrays` or `from_dict`.
@@ -122,7 +122,7 @@ class PagedKVCache:
     @classmethod
     @promotion.standard
     def from_dict(cls, saved: Mapping[str, Any]) -> "PagedKVCache":
-        """The inverse of `to_dict`. It also takes what `np.load` returns."""
+        """The inverse of `to_dict`. It also takes what `np.load` returns, and caches stacked over layers."""
         checks.instance("saved", saved, Mapping)  # type: ignore[type-abstract]
 
         def entry(key: str) -> np.ndarray:
@@ -137,15 +137,26 @@ class PagedKVCache:
                 raise TypeError(f"{side}_pages has dtype {bits.dtype}; it should be uint{8 * dtype.itemsize}")
             if format in FORMATS:
                 return bits.astype(bits.dtype.newbyteorder("="), copy=False).view(dtype)
-            sizes = checks.Shapes().integers(f"{side}_shape", entry(f"{side}_shape"), "4").tolist()
-            shape = tuple(checks.integer(f"an entry of {side}_shape", size) for size in sizes)
-            scale = _scale(side, format, shape, entry(f"{side}_scale") if QUANTIZED[format].scaled else 1)
-            checks.Shapes().match(f"{side}_pages", bits.shape, " ".join(map(str, _data_shape(side, format, shape))))
+            sizes = checks.Shapes().integers(f"{side}_shape", entry(f"{side}_shape"), f"{max(bits.ndim, 4)}").tolist()
+            whole = tuple(checks.integer(f"an entry of {side}_shape", size) for size in sizes)
+            lead, shape = whole[:-4], whole[-4:]
+            wanted = *lead, *_data_shape(side, format, shape)
+            checks.Shapes().match(f"{side}_pages", bits.shape, " ".join(map(str, wanted)))
+            scale = (
+                _stacked_scale(side, format, lead, shape, entry(f"{side}_scale")) if QUANTIZED[format].scaled else None
+            )
             return PackedPages(jnp.asarray(bits), scale, format, shape[1], shape[3])
 
         if (version := entry("version").tolist()) != LAYOUT_VERSION:
             raise ValueError(f"the saved cache has layout version {version!r}; this release reads {LAYOUT_VERSION}")
-        return _checked(checks.Shapes(), pages("k"), pages("v"), prefix="")
+        shapes, pattern = checks.Shapes(), "num_pages page_size Hkv D"
+        sides = {"k_pages": pages("k"), "v_pages": pages("v")}
+        if len(sides["k_pages"].shape) > 4:
+            pattern = f"*layers {pattern}"
+        for name, x in sides.items():
+            shapes.match(name, x.shape, pattern)
+        _check_slots("k_pages", sides["k_pages"].shape[-4:])
+        return cls(*(x if is_packed(x) else shapes.floats(name, x, pattern) for name, x in sides.items()))
 
 
 def _known(name: str, format: Any) -> str:
@@ -190,6 +201,14 @@ def _scale(side: str, format: str, shape: tuple[int, ...], scale: Any) -> jax.Ar
     if not (traced or np.all((given >= limits.tiny) & (given <= limits.max))):
         raise ValueError(f"{name} is {scale}; it should be positive and finite in float32")
     return jnp.ones((1, 1, shape[2], 1), jnp.float32) * given.astype(np.float32).reshape(1, 1, -1, 1)
+
+
+def _stacked_scale(side: str, format: str, lead: tuple[int, ...], shape: tuple[int, ...], saved: np.ndarray) -> Any:
+    """`_scale` for each of the caches that are stacked along the axes `lead`."""
+    if saved.shape[: len(lead)] != lead:
+        raise ValueError(f"{side}_scale has shape {saved.shape}; it should be {(*lead, shape[2])}")
+    scales = [_scale(side, format, shape, saved[index]) for index in np.ndindex(lead)]
+    return jnp.asarray(scales, jnp.float32).reshape(*lead, 1, 1, shape[2], 1)
 
 
 def _zeros(side: str, format: str, shape: tuple[int, ...], scale: Any) -> Pages:

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._common import checks
+from jaxkern._common import checks, pytrees
 from jaxkern._paged.formats import QUANTIZED, Format
 from jaxkern._paged.formats.rotation import rotate
 
 BLOCK = 8  # Tokens. A page size that is no multiple of it has blocks of their greatest common divisor.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True)
 class PackedPages:
     """Quantised pages.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._common import promotion
 from jaxkern._common.transforms import vary_like
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.formats.rotation import rotate
@@ -42,6 +43,7 @@ def _read(pool: Pool, page: jax.Array, offset: jax.Array) -> jax.Array:
 
 
 @_read.defjvp
+@promotion.standard
 def _(primals: tuple, tangents: tuple) -> tuple:
     return _read(*primals), take(tangents[0].wide, *primals[1:])
 

@@ -135,6 +135,7 @@ def _run(choice: dispatch.Choice, options: Options, *args: Any) -> tuple[jax.Arr
         return mosaic.norm_rope(q, k, positions, *tables, options=options)
 
     def backward(q: jax.Array, k: jax.Array, positions: jax.Array, *rest: Any) -> tuple:
+        dispatch.in_xla(choice.operation, "backward pass")
         *tables, dq, dk = rest
         return jax.vjp(lambda q, k, *tables: portable(q, k, positions, *tables), q, k, *tables)[1]((dq, dk))
 

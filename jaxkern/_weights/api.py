@@ -166,6 +166,7 @@ def _row_units(projection: Projection) -> int:
 def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementation: Any, config: Any) -> tuple:
     config = ProjectionConfig() if config is None else checks.instance("config", config, ProjectionConfig)
     if any(map(compound.is_compound, projections)):
+        dispatch.in_xla(name, "adapter or act-order weight", "its product with b, gather and epilogue have no kernel")
         return compound.project(x, projections, lambda x, plain: _dispatch(name, x, plain, implementation, config))
     choice = dispatch.choose(name, implementation, *_obstacles(x, projections))
     # One launch splits all its weights alike. Those that are split differently, or cannot be as far, get their own.
@@ -208,10 +209,15 @@ def _rebuild(like: Sequence[tuple], parts: Sequence[Any]) -> list[Projection]:
     return projections
 
 
-def _multiply(x: jax.Array, weight: Weight, dtype: DTypeLike) -> jax.Array:
+def _multiply(operation: str, x: jax.Array, weight: Weight, dtype: DTypeLike) -> jax.Array:
     """One product of many rows."""
-    if isinstance(weight, QuantizedWeight) and (tiling := route.tiling(x, weight, dtype)):
+    if not isinstance(weight, QuantizedWeight):
+        reason = f"with {len(x)} rows, a dense weight goes to XLA's matmul"
+    elif tiling := route.tiling(x, weight, dtype):
         return many_rows.multiply(x, weight, dtype, tiling)
+    else:
+        reason = f"a kernel unpacks the {weight.format} weight first, since {route.why_unpacked(x, weight, dtype)}"
+    dispatch.in_xla(operation, f"product with {list(weight.shape)}", reason)
     return xla.multiply(x, weight, dtype, unpack.unpack)
 
 
@@ -225,15 +231,19 @@ def _run(choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, projec
 
     def forward(x: jax.Array, *parts: Any, keep: bool) -> tuple:
         routed = [(p, route.has_few_rows(x, p, config)) for p in rebuild(parts)]
+        multiply = functools.partial(_multiply, choice.operation)
+        if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
+            dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
         few = [p for p, is_few in routed if is_few]
         fused = iter(few_rows.project(x, few, config) if few else ())
         return tuple(
             result
             for p, is_few in routed
-            for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], _multiply))
+            for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], multiply))
         )
 
     def backward(x: jax.Array, *rest: Any) -> tuple:
+        dispatch.in_xla(choice.operation, "backward pass", "its products are dense; a kernel unpacks quantised weights")
         parts, cotangents = rest[: -len(layout.outputs)], rest[-len(layout.outputs) :]
         # Tied to the cotangents, a weight is unpacked now, not kept from the forward pass.
         parts, cotangents = lax.optimization_barrier((parts, cotangents))

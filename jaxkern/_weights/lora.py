@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern._weights.weight import QuantizedWeight, Weight, index_leading, row_indices
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False)
 class LoraWeight:
     """`base + b @ a`, as a pytree. The sum is never formed, so a packed base stays packed.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern._common import pytrees
 from jaxkern._weights.lora import AnyWeight
 from jaxkern._weights.weight import Weight
 
@@ -21,7 +22,7 @@ OPERANDS: dict[str | None, dict[str, str]] = {
 }
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False)
 class Projection:
     """`y = weight·x`, or `y = silu(weight·x)·(up·x)` for a gate/up pair. The methods add an epilogue::

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern._gpu import lane_floats
 from jaxkern._weights import sources
 from jaxkern._weights.formats import layout
@@ -53,7 +53,7 @@ _QUANTIZED_AT_ONCE = 2**24  # Weights. It bounds the temporaries, and is enough 
 _STORED_RANK = 4
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
     """A quantised `[..., N, K]` matrix, as a pytree. Make one with `quantize` or a `from_` method.

@@ -16,13 +16,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxkern import GatedDeltaNetParams, LoraWeight, QuantizedWeight
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern.qwen.config import LINEAR, Config
 
 type Matrix = Any  # An array, a QuantizedWeight or a LoraWeight.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Attention:
     """Softmax attention with an output gate.
@@ -45,7 +45,7 @@ class Attention:
     out_proj: Matrix
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class MLP:
     """`down·(silu(gate·x) ⊙ (up·x))`.
@@ -60,7 +60,7 @@ class MLP:
     down_proj: Matrix
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class MoE:
     """Routed experts, and one that every token uses.
@@ -78,7 +78,7 @@ class MoE:
     shared_gate: Matrix
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
     """`x += mixer(x)`, then `x += mlp(rms_norm(x)·mlp_norm)`. A mixer holds its own input norm."""
@@ -88,7 +88,7 @@ class Layer:
     mlp: MLP | MoE
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Model:
     """A whole text model.

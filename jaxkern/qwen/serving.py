@@ -4,20 +4,19 @@ import dataclasses
 import functools
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 import jaxkern
 from jaxkern import GatedDeltaNetState, PagedKVCache
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, promotion, pytrees
 from jaxkern._common.dispatch import Implementation
 from jaxkern.qwen import layers, sharding
 from jaxkern.qwen.model import Attention, Layer, Model
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
     """What a model remembers of its sequences, as a pytree.

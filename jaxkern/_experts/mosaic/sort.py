@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._common import device
+from jaxkern._common import device, dispatch
 from jaxkern._experts import schedule
 from jaxkern._experts.schedule import Groups, Routing
 from jaxkern._gpu import lanes, launch, smem, warps
@@ -27,6 +27,7 @@ def route(experts: jax.Array, count: int) -> Routing:
     """Like `schedule.route`. One more block takes the picks that name no expert."""
     picks, run = experts.size, 1 if experts.size % 4 else 4
     if picks * max(pl.cdiv(count + 1, device.sm_count()), 2) * (4 // run) > _MOST_READS:
+        dispatch.in_xla("routed_experts", "sort", f"XLA's radix sort is faster for {picks} picks")
         return schedule.route(experts, count)
     loads = min(pl.cdiv(picks, lanes.THREADS * run), _LOADS)
 

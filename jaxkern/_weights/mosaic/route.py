@@ -75,6 +75,14 @@ def tiling(x: jax.Array, weight: Weight, dtype: DTypeLike) -> Tiling | None:
     return min(times, key=times.__getitem__)
 
 
+def why_unpacked(x: jax.Array, weight: Weight, dtype: DTypeLike) -> str:
+    """Why `tiling` is None for a quantised weight."""
+    if len(_times(x, weight, dtype)) > 1:
+        return f"that is estimated to be faster for {len(x)} rows"
+    sizes = "N of 8" if dtype == x.dtype else "a result under 2 GiB"
+    return f"the kernel for many rows needs K and the groups to be multiples of {STEP}, and {sizes}"
+
+
 def _times(x: jax.Array, weight: Weight, dtype: DTypeLike) -> dict[Tiling | None, float]:
     rows, (outputs, columns), wide = len(x), weight.shape, dtype != x.dtype
     result_bytes = rows * outputs * jnp.dtype(dtype).itemsize
