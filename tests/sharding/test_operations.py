@@ -229,7 +229,10 @@ def test_the_xla_forms_match_and_gather_nothing(name):
 @pytest.mark.offline
 @pytest.mark.parametrize(
     "name",
-    cases(CASES, quick=set(CASES) - {"gated_delta_net", "gated_delta_rule", "moba_attention", "adapted_experts"}),
+    cases(
+        CASES,
+        quick=set(CASES) - {"gated_delta_net", "gated_delta_rule", "moba_attention", "adapter", "adapted_experts"},
+    ),
 )
 def test_four_h100s_gather_nothing(name):
     case = CASES[name]
