@@ -57,7 +57,7 @@ def explain(f: Callable[..., Any], /, *args: Any, device: str | None = None, **k
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
 
     def call(traced: dict[int, Any]) -> None:
-        args, kwargs = structure.unflatten(traced.get(i, x) for i, x in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)])
         f(*args, **kwargs)
 
     with devices.assume(card, retrace=True), dispatch.explaining() as steps:

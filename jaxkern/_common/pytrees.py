@@ -81,7 +81,7 @@ def _loads(text: bytes) -> dict[str, Any]:
 
 
 def _from_json(saved: dict[str, Any]) -> Any:
-    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+    fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
     if (name := fields.pop("class", None)) is None:
         return fields
     if name == "dtype":

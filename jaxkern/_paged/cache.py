@@ -150,7 +150,7 @@ class PagedKVCache:
         if (version := entry("version").tolist()) != LAYOUT_VERSION:
             raise ValueError(f"the saved cache has layout version {version!r}; this release reads {LAYOUT_VERSION}")
         shapes, pattern = checks.Shapes(), "num_pages page_size Hkv D"
-        sides = {"k_pages": pages("k"), "v_pages": pages("v")}
+        sides: dict[str, Any] = {"k_pages": pages("k"), "v_pages": pages("v")}
         if len(sides["k_pages"].shape) > 4:
             pattern = f"*layers {pattern}"
         for name, x in sides.items():
