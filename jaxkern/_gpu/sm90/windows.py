@@ -95,16 +95,10 @@ def _placement(matrix: Ref, row: Any, column: Any, enabled: Any) -> list[tuple[j
 
 
 def prefetch(matrix: Ref) -> None:
-    """Starts to bring a whole matrix to L2, if it is a multiple of 16 bytes and at most 64 KB, the most tried."""
-    size = 4 * matrix.shape[0] * matrix.shape[1]
-    text = f"{{ .reg .pred p; setp.eq.u32 p, $1, 0; @p cp.async.bulk.prefetch.L2.global [$0], {size}; }}"
-
-    def body(matrix: Any) -> None:
-        warp, lane = ptx.warp_and_lane()
-        ptx.asm(text, [ptx.global_address(matrix), ptx.raw(warp + lane)])
-
-    if size % 16 == 0 and size <= 2**16:
-        ptx.inline(body, (matrix, ptx.read_only()))
+    """Starts to bring a whole matrix to L2, if TMA can take it as one box of at most 64 KB, the most tried."""
+    rows, columns = matrix.shape
+    if columns % 4 == 0 and max(rows, columns) <= 256 and rows * columns <= 2**14:
+        plgpu.async_prefetch(matrix)
 
 
 def load(matrix: Ref, window: Window, row: Any, column: Any, enabled: Any = True) -> jax.Array:

@@ -80,6 +80,7 @@ def multiply(
                 for i, panel in enumerate(x, which * plan.panels):
                     accs[i] = warps.mma(accs[i], top, bottom, panel, x_ref.dtype)
             if which == 0:
+                warps.synchronize()  # Every lane has read x, which the next copies overwrite.
                 cp_async.hold_order()
         return next_scales, [*waiting, accs]
 
