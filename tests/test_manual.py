@@ -28,6 +28,23 @@ def test_the_examples_of_the_delta_rule_run():
     assert np.flatnonzero(np.any(np.asarray(names["pool"]), (1, 2, 3))).tolist() == [2, 5]
 
 
+@pytest.mark.slow
+def test_the_examples_of_the_block_run():
+    names = run_example("docs/block.md", 0, 1, 2)
+    assert np.flatnonzero(np.any(np.asarray(names["pool"].delta), (1, 2, 3))).tolist() == [2, 5]
+
+
+@pytest.mark.slow
+def test_the_example_of_rope_runs():
+    q = run_example("docs/rope.md")["q"]
+    assert (q[..., 64:] == 1).all() and (q[:, 0] == 1).all() and (q[:, 1:, :, 0] != 1).all()
+
+
+@pytest.mark.slow
+def test_the_example_of_serving_a_model_traces():
+    assert jax.eval_shape(lambda: run_example("docs/qwen.md", 0, 1)["logits"]).shape == (2, 512)
+
+
 def test_windows_and_lengths_translate_from_jax():
     (q, k, v), n = normal(3, 2, 9, 2, 4), np.array([9, 5])
     options = {"local_window_size": (2, 0), "query_seq_lengths": n, "key_value_seq_lengths": n}
