@@ -59,9 +59,14 @@ def table(rows: list[figures.Row]) -> str:
     return "\n".join(["| Operation | Shape | µs | Peers, µs |", "|---|---|--:|---|", *lines]) if lines else ""
 
 
-def write(rows: list[figures.Row], readme: Path) -> None:
+def paragraphs(rows: list[figures.Row]) -> list[str]:
+    """The table and what it was measured on, if there is any of it."""
     devices = dict.fromkeys(entry["run"]["device"] for row in rows for entry in row["entries"].values())
-    parts = [f"On an {' and an '.join(devices)}, in bfloat16, by the host's clock:", table(rows)] if table(rows) else []
+    return [f"On an {' and an '.join(devices)}, in bfloat16, by the host's clock:", table(rows)] if table(rows) else []
+
+
+def write(rows: list[figures.Row], readme: Path) -> None:
+    parts = paragraphs(rows)
     if any(row["name"] == _DELTA.format("backward") for row in rows):
         parts.append(f"![The gated delta rule with backward, beside its peers](docs/{CHART})")
     text = "\n" + "".join(f"{part}\n\n" for part in parts)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import SUITES, catalog, clock, crossover, figures, headlines
+from benchmarks import SUITES, catalog, clock, crossover, figures, headlines, summary
 from benchmarks.case import OURS
 from benchmarks.figures import Row
 
 ROOT = Path(__file__).parents[1]
 PEERS = "FLA", "FlashQLA", "FlashInfer", "FlashMoBA"
 
-INTRODUCTION = """\
-# Performance
+METHOD = """\
+## Method
 
 `python -m benchmarks.report` makes this page from the JSON in `benchmarks/results/`, which also has each kernel's time.
 To measure again, run `python -m benchmarks` on an idle GPU, and then `python -m benchmarks.merge benchmarks.json`.
@@ -125,14 +125,12 @@ def _conditions(rows: list[Row]) -> str:
 
 
 def _caveats(rows: list[Row]) -> str:
-    if not rows:
-        return "Nothing has been measured by this method yet."
     runs = [entry["run"] for row in rows for entry in row["entries"].values()]
     flags = sorted({run["xla_flags"] for run in runs} - {""})
     sentences = [f'Some results were taken with `XLA_FLAGS="{flag}"` instead.' for flag in flags]
     if any(run["jobs"] > 1 for run in runs):
         sentences.append("A compile time marked ≤ shared the host with other work.")
-    if untimed := [peer for peer in PEERS if peer not in _libraries(rows)]:
+    if rows and (untimed := [peer for peer in PEERS if peer not in _libraries(rows)]):
         sentences.append(f"Not timed beside these: {', '.join(untimed)}.")
     return " ".join(sentences)
 
@@ -165,7 +163,7 @@ def _chart(rows: list[Row], path: Path) -> None:
 
 
 def write(rows: list[Row], folder: Path) -> None:
-    parts = [INTRODUCTION.rstrip(), _caveats(rows)]
+    parts = ["# Performance", summary.text(rows), METHOD.rstrip(), _caveats(rows)]
     for title in dict.fromkeys(row["table"]["title"] for row in rows):
         own = [row for row in rows if row["table"]["title"] == title]
         parts += [f"## {title}", own[0]["table"]["notes"]]

@@ -26,6 +26,7 @@ from benchmarks import (
     programs,
     report,
     runner,
+    summary,
     timing,
 )
 from benchmarks import __main__ as command
@@ -212,6 +213,14 @@ def test_the_page_and_the_readme_are_made_from_the_json(tmp_path):
     assert "| wrong | failed | 5.0 |" in page and "| lone" not in page
     assert "copying at 1,000 GB/s; JAX 1; a day. FLA, in a run of its own on an Made-up GPU; later." in page
     assert "| … decode | Batch 64 | 1.0 | FLA 3.0 |\n\n<!-- end -->" in readme and "## Limits" in readme
+
+
+def test_the_summary_counts_wins_and_losses_against_the_fastest_peer(tmp_path):
+    times = {"won": (1, 2, 9), "level": (100, 102, 200), "lost": (3, 9, 2), "failed": (None, 1, 1)}
+    cases = {name: dict(zip(("jaxkern", "A", "B"), us, strict=True)) for name, us in times.items()}
+    text = summary.text(figures.load([Path(saved(tmp_path / "results.json", cases | {"alone": {"jaxkern": 1}}))]))
+    assert "faster in 1, within 3% in 1 and slower in 1." in text and "jaxkern failed: 1." in text
+    assert "(#toy-doubling): slower in 1 of 3, taking up to 1.50× the time." in text
 
 
 def test_the_chart(tmp_path):
