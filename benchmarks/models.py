@@ -121,7 +121,8 @@ def cases() -> Iterator[Case]:
         more |= {"select": _fifth_state, "donate": {1: 1}, "calls": 1, "alone": True}
         return Case(f"models/{key}", table, label, inputs, run, expected, STATE_LIMIT, **more)
 
-    # The last holds 69 GB of weights, so it needs an 80 GB card to itself.
+    # The last holds 69 GB of weights. On an 80 GB card even the runner's own process leaves too little beside it, so
+    # call `benchmarks.worker.answer` for it from a process that has the card to itself.
     rows = [("9B", "Q4_K", 1), ("9B", None, 1), ("0.8B", None, 1), ("9B", "Q4_K", 64), ("35B-A3B", "Q4_K", 1)]
     for name, format, batch in [*rows, ("0.8B", "Q4_K", 1), ("35B-A3B", None, 1)]:
         inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"

@@ -26,7 +26,7 @@ OPERATIONS = {
     "moba": "jaxkern._moba.demo",
 }
 # The versions of JAX with which the kernels have passed their tests on a GPU, and the GPU.
-RUN_ON_A_GPU = {"0.11.2": "H100"}
+RUN_ON_A_GPU = {"0.11.2": "H100", "0.12.1": "H100"}
 
 
 def _trial(version: str) -> str:
