@@ -49,7 +49,7 @@ def assume(device: Device, *, retrace: bool = False) -> contextlib.AbstractConte
 
 
 def target(device: str) -> contextlib.AbstractContextManager[None]:
-    """A context in which operations choose their implementations and tiles for a card that this machine may lack.
+    """A context in which operations choose their implementations and tiles for a card that this machine may lack::
 
         with jaxkern.target("H100"):
             exported = jax.export.export(jax.jit(f), platforms=["cuda"])(*shapes)

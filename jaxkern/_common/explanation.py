@@ -45,7 +45,7 @@ def explain(f: Callable[..., Any], /, *args: Any, device: str | None = None, **k
 
     Args:
         f: an operation, or any function that `jax.jit` could trace. Pass `jax.grad(loss)` to see backward passes too.
-        *args: arrays and `jax.ShapeDtypeStruct`s, also inside pytrees, are traced. Anything else is passed as it is.
+        *args: each array or `jax.ShapeDtypeStruct`, also inside a pytree, is traced. The rest are passed as they are.
         device: a card that `target` knows, such as `"H100"`; by default, the device that the call would be for.
         **kwargs: like `args`.
 
