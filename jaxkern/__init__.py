@@ -29,7 +29,7 @@ from jaxkern._weights.lora import LoraWeight, trainable
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ATTENTION_RESIDUALS",
