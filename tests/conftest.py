@@ -24,7 +24,7 @@ WITH_TRITON = ("delta_rule", "block", "paged", "moba")  # The folders whose oper
 
 def pytest_addoption(parser):
     parser.addoption("--require-offline", action="store_true", help="fail, not skip, without the offline compilers")
-    parser.addoption("--slow", action="store_true", help="run the tests marked slow too")
+    parser.addoption("--slow", action="store_true", help="without a GPU, run the tests marked slow too")
     parser.addoption("--interpret-all", action="store_true", help="interpret the Triton variants of `gpu` tests too")
 
 
@@ -53,7 +53,7 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
     elif (marked("gpu") or marked("huge")) and not on_hopper():
         pytest.skip("needs a Hopper GPU")
-    if marked("slow") and not option("--slow"):
+    if marked("slow") and not option("--slow") and not on_triton_gpu():
         pytest.skip("slow: run `pytest --slow`")
     if marked("huge") and hasattr(item.config, "workerinput"):
         pytest.skip("needs the GPU to itself: run `pytest -m huge` without -n")

@@ -87,6 +87,7 @@ def saved(path, times, **conditions):
     return str(path)
 
 
+@pytest.mark.slow
 def test_a_wrong_or_broken_case_gets_no_time_and_stops_nothing(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(timing, "copy_rate", lambda: 1000.0)
     monkeypatch.setattr(device, "current", lambda: device.Device("gpu", "Made-up GPU"))
@@ -257,6 +258,7 @@ def test_the_plain_xla_peer_computes_the_delta_rule():
     assert_close(got, forward(x, implementation="reference"), limit("bfloat16"))
 
 
+@pytest.mark.slow
 def test_the_append_case_runs_the_kernel_and_agrees_with_xla(kernels):
     case = catalog.cases("benchmarks.kv_formats")["kv_formats/append/64/turbo4"]
     shape = DECODE[0]._replace(batch=1, kv_len=32, kv_heads=2)

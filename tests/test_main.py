@@ -13,6 +13,7 @@ from jaxkern._common.demo import Demo
 from tests.helpers import on_hopper, on_triton_gpu
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", command.OPERATIONS)
 def test_each_operation_runs_within_its_limit(operation, capsys):
     assert command.main([operation]) == 0

@@ -48,6 +48,7 @@ def test_prefill_in_pieces_and_steps_give_one_long_call(implementation):
     assert_close((np.concatenate(ys), state), cases.expected(p, x), limit(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_documents_give_what_they_give_alone(implementation):
     sizes, dtype = cases.setting(implementation)
@@ -84,6 +85,7 @@ def test_options(implementation):
     assert got[1].q_conv.dtype == jnp.float32
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("adapted", [on_gpu(()), ("q_proj", "b_proj", "out_proj")], ids=["bare", "lora"])
 def test_quantized_parts(implementation, adapted):

@@ -47,6 +47,7 @@ def _check(implementation, sizes, dtype, batch, format=None, gates=None, **optio
     assert not np.asarray(y)[dead].any()
 
 
+@pytest.mark.slow
 def test_decode(implementation):
     _check(implementation, *cases.setting(implementation), BATCHES["decode"])
 
@@ -91,6 +92,7 @@ def test_vmap_over_pools(implementation):
         assert_close(row(got), cases.expected_ragged(p, x[i], row(pools), offsets, slots[i]), limit(dtype))
 
 
+@pytest.mark.slow
 def test_the_xla_form_has_gradients_that_padding_does_not_reach():
     (p, x, pool), indices, _, dead = _batch(cases.SMALL, jnp.float32, lengths=[3, 2], slots=[1, -1])
     first = jax.tree.map(lambda states: states[1], pool)

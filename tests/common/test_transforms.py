@@ -76,6 +76,7 @@ def test_shard_map(f, bias):
     check(lambda f: gradients(sharded(jax.checkpoint(f))), f, inputs((4,), (), (4 if bias[0] else 2,)))
 
 
+@pytest.mark.slow
 @forms
 @pytest.mark.parametrize("in_context", [True, False])
 @pytest.mark.parametrize(

@@ -20,23 +20,27 @@ def test_matches_the_reference(implementation, decay):
     check(implementation, inputs(decay=decay))
 
 
+@pytest.mark.slow
 def test_float16_batch_without_a_state(implementation):
     x = inputs((2, 40), sizes=(64, 64), dtype="float16")
     check(implementation, x._replace(state=None, beta=x.beta.astype("float16")), scale=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [sweep(1), sweep(63), sweep(65), sweep(200)])
 def test_any_length(implementation, tokens):
     """Several rows, or for one token dbeta would be a single sum, whose relative error has no bound."""
     check(implementation, inputs((8, tokens)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 63, 65, 200])
 def test_any_length_forward(kernels, tokens):
     """The part of the test above that is quick enough to interpret."""
     check_forward("mosaic", inputs((1, tokens)))
 
 
+@pytest.mark.slow
 def test_prefill_and_then_single_steps_equal_one_call(implementation):
     x = inputs((1, 128))
     outs, state = [], x.state
@@ -48,6 +52,7 @@ def test_prefill_and_then_single_steps_equal_one_call(implementation):
     assert_close((np.concatenate(outs, axis=1), state), forward(x, implementation="reference"), limit("bfloat16"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "sizes"),
     [
@@ -63,6 +68,7 @@ def test_head_counts_and_sizes(implementation, heads, sizes):
     check(implementation, inputs((1, 70), heads, sizes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -83,6 +89,7 @@ def test_no_config_changes_the_result(implementation, config):
     check_forward(implementation, x, config=config)  # Without gradients, a config can take other kernels.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lead", "heads", "pieces", "dtype"),
     [
@@ -165,6 +172,7 @@ def packed(segment_ids, seed=0):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", DOCUMENTS.values(), ids=DOCUMENTS)
 def test_documents(implementation, runs):
     segment_ids = ids(*runs)
@@ -173,6 +181,7 @@ def test_documents(implementation, runs):
         assert not np.asarray(array)[segment_ids < 0].any()
 
 
+@pytest.mark.slow
 def test_a_row_of_padding_leaves_the_state(implementation):
     segment_ids = ids((-1, TOKENS))
     x = packed(segment_ids)
@@ -190,6 +199,7 @@ def test_random_documents(implementation, seed):
     check(implementation, packed(segment_ids, seed), segment_ids, normalize_qk=True)
 
 
+@pytest.mark.slow
 def test_zero_rows_under_normalize_qk(implementation):
     segment_ids = ids((0, TOKENS))
     x = packed(segment_ids)

@@ -21,6 +21,7 @@ def equal_keys(dtype, beta):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beta", [0.9, 1.0])
 def test_equal_keys(form, beta):
     """The chunk's triangular system is at its densest, and its terms cancel."""
@@ -28,6 +29,7 @@ def test_equal_keys(form, beta):
     check(implementation, equal_keys(dtype, beta), limits=(3e-2, 6e-2) if dtype == "bfloat16" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("beta", "bfloat16_products"), [(1.5, 0.05), (1.9, 0.29)])
 def test_equal_keys_that_overshoot(form, beta, bfloat16_products):
     implementation, dtype = form
@@ -54,6 +56,7 @@ def test_a_chunk_that_decays_past_float32(form):
     check(implementation, x, strong_decay=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "g"),
     [([37], -np.inf), ([0, 63, 64, 65, TOKENS - 1], -np.inf), ([3, 70], [-1e30, -3e5]), ([3, 70], [-200, -90])],
@@ -81,6 +84,7 @@ def test_beta_at_its_bounds(form):
     check(implementation, x)
 
 
+@pytest.mark.slow
 def test_small_and_large_values_keep_their_precision(form):
     """The rule is linear in v and the state together, far outside float16's range."""
     implementation, dtype = form
@@ -89,6 +93,7 @@ def test_small_and_large_values_keep_their_precision(form):
         check(implementation, x._replace(v=(x.v * factor).astype(x.v.dtype), state=x.state * factor))
 
 
+@pytest.mark.slow
 def test_no_token_sees_a_later_one(implementation):
     x, other = inputs(), inputs(seed=1)
     (before, _), _ = with_gradients(x, implementation=implementation)

@@ -63,6 +63,7 @@ def check(implementation, x, cu_seqlens, slots, read_slots=None, **options):
     return out, pool
 
 
+@pytest.mark.slow
 @batches
 def test_empty_and_skipped_sequences(implementation, batch):
     x, cu_seqlens, options = make(batch)
@@ -74,6 +75,7 @@ def test_empty_and_skipped_sequences(implementation, batch):
     assert not out[cu_seqlens[2] : cu_seqlens[3]].any()
 
 
+@pytest.mark.slow
 @batches
 def test_a_reused_slot_starts_from_zero(implementation, batch):
     x, cu_seqlens, options = make(batch)
@@ -93,6 +95,7 @@ def test_slots_far_outside_the_pool(implementation, batch):
     check(implementation, x, cu_seqlens, [LARGEST, 1, SLOTS, 7], [0, 0, 0, -LARGEST - 1], **options)
 
 
+@pytest.mark.slow
 @batches
 def test_nan_in_one_sequence_stays_there(implementation, batch):
     x, cu_seqlens, options = make(batch)
@@ -104,6 +107,7 @@ def test_nan_in_one_sequence_stays_there(implementation, batch):
     assert_same_bits((out[others], pool[[0, 3]]), (want_out[others], want_pool[[0, 3]]))
 
 
+@pytest.mark.slow
 @batches
 @pytest.mark.parametrize(
     "rest",
@@ -201,6 +205,7 @@ def test_pieces_by_length_cover_each_sequence_once(room):
         assert not table[table[:, 5] < 0, 2].any()
 
 
+@pytest.mark.slow
 @batches
 def test_float32_values_and_gradients(batch):
     x, cu_seqlens, options = make(batch, "float32")

@@ -109,11 +109,13 @@ def check(transform, implementation, x, placed=None, exact=None):
     return got
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_on_one_device(form, transform):
     check(transform, form.implementation, inputs((2, 2, TOKENS), (1, 2), form.sizes))
 
 
+@pytest.mark.slow
 def test_all_at_once_on_the_kernels(kernels):
     check(lambda f: grad(scanned(saving(sharing(0, 1)(f)))), "mosaic", inputs((2, 2, TOKENS), sizes=(64, 64)))
 
@@ -162,6 +164,7 @@ def test_shard_map_without_a_state(form):
     check(lambda f: grad(sharded(f)), form.implementation, x, [*place(mesh, x[:5], [BY_HEAD] * 5), None], grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key_heads", "transform"), [(2, grad), (1, lambda f: grad(jax.vmap(f)))], ids=["grad", "vmap"]
 )

@@ -20,6 +20,7 @@ def test_every_answer_was_given_earlier_in_its_document():
         assert first < at and tokens[row, first + 1] == answers[row, at]
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback_learn(tmp_path):
     options = ["--steps=30", "--rows=16", "--tokens=16", "--hidden=16", "--rate=0.02", f"--plot={tmp_path}/loss.png"]
     printed = run_two_processes("examples.train", *options, "--distributed")

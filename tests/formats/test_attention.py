@@ -14,6 +14,7 @@ from tests.paged.cases import problem, want
 SPLIT = PagedAttentionConfig(blocks=2, min_split_keys=64)
 
 
+@pytest.mark.slow
 def test_decode_with_split_contexts_holes_and_sinks(implementation):
     p = problem(1, [200, 0, 5], heads=(6, 2), dim=128, sinks=True)
     p.table[0, 3] = -1
@@ -25,6 +26,7 @@ def test_drafts_with_a_window_and_a_cap(implementation):
     check(p, "turbo8", "turbo3", implementation)
 
 
+@pytest.mark.slow
 def test_logits_that_keep_growing_past_float16_s_range(implementation):
     p = problem(1, [260], heads=(1, 1), dim=64)
     growth = np.repeat([0, 0.1, 0.25, 2, 2.1], 64)[: 16 * 17].reshape(17, 16, 1, 1)
@@ -32,6 +34,7 @@ def test_logits_that_keep_growing_past_float16_s_range(implementation):
     check(p, "bf16", "fp8", implementation, config=PagedAttentionConfig(blocks=1))
 
 
+@pytest.mark.slow
 def test_logits_at_the_documented_limit(implementation):
     p = problem(1, [70], heads=(4, 1), dim=64)
     keys = p.k[p.table[0, :5]].astype(np.float32).reshape(-1, 64)[:70]
@@ -41,6 +44,7 @@ def test_logits_at_the_documented_limit(implementation):
     np.testing.assert_allclose(lse, 1e7, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_in_passes_with_gradients(implementation):
     p = problem([20, 1, 18], [45, 30, 18], heads=(4, 1), dim=64, page=24, sinks=True, tokens=40)
     check_gradients(p, "fp8", "turbo2", implementation, config=PagedAttentionConfig(blocks=1, scratch_bytes=40_000))

@@ -12,6 +12,7 @@ from tests.helpers import TRITON, assert_close, assert_same_bits, limit, on_trit
 from tests.moba.cases import check_moba, check_routing, compare, documents, problem, random_blocks, results, select
 
 
+@pytest.mark.slow
 def test_a_block_that_all_pick_and_one_that_none_picks(implementation):
     """The busy block's list takes two runs."""
     p = problem(400, queries=140, dim=128)
@@ -20,12 +21,14 @@ def test_a_block_that_all_pick_and_one_that_none_picks(implementation):
     assert not np.any(dk[0, 128:256]) and not np.any(dv[0, 128:256])
 
 
+@pytest.mark.slow
 def test_documents_padding_and_a_careless_selection_in_several_boxes(implementation):
     p = problem(300, queries=41, heads=(4, 2), segment_ids=documents([-5, 205, -4, 86]), kv_lens=[230])
     config = jaxkern.MobaConfig(workspace_bytes=25 * 4 * 128)
     check_moba(p, random_blocks(p, 64, 2), implementation, block_size=64, config=config)
 
 
+@pytest.mark.slow
 def test_one_query_reads_only_its_chosen_blocks(implementation):
     p = problem(1000, queries=1, heads=(2, 1), kv_lens=[900, 0])
     blocks = np.broadcast_to([[3, 1], [1, -1]], (2, 1, 2, 2))
@@ -37,6 +40,7 @@ def test_one_query_reads_only_its_chosen_blocks(implementation):
     assert_close(got, want, limit(p.q.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("implementation", "block_size"),
     [
@@ -86,6 +90,7 @@ def test_a_negative_scale_does_not_turn_the_routing_round():
     assert_close(weights[0, :, 0] @ p.v[0, :, 0], want[0, :, 0], limit("float32"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_random_problems_in_the_xla_form(seed, monkeypatch):
     monkeypatch.setattr("jaxkern._moba.xla.CHUNK_ELEMENTS", 2000)

@@ -22,11 +22,13 @@ def test_causal_with_grouped_heads_and_fewer_queries(implementation):
     check_dense(problem(270, queries=70, heads=(2, 1)), implementation)
 
 
+@pytest.mark.slow
 def test_documents_and_padding_without_causality(implementation):
     p = problem(110, dim=256, dtype="float16", segment_ids=documents([-3, 70, -5, 1, 31]))
     check_dense(p, implementation, causal=False, scale=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "queries", "window"), [(300, 300, 128), (500, 3, 1)])
 def test_a_window_counts_keys_exactly(implementation, tokens, queries, window):
     p = problem(tokens, queries=queries)

@@ -20,6 +20,7 @@ def operands(tokens, queries):
     return [rng.standard_normal((2, n, h, 8), np.float32) for n, h in ((queries, 4), (tokens, 2), (tokens, 2))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "queries", "mask_shape", "bias_shape", "window"),
     [(9, 5, (2, 1, 1, 9), (4, 5, 9), None), (300, 300, (300, 300), (2, 4, 300, 1), 20), (6, 6, (2, 4, 6, 6), (), None)],

@@ -29,6 +29,7 @@ def test_a_prefill_chunk_at_any_offset_goes_round_the_rings(implementation):
 WIDEST = {"xla": 512, "mosaic": 512, "triton": 256}
 
 
+@pytest.mark.slow
 def test_the_widest_head(implementation):
     check(problem(65, [130], heads=(1, 1), dim=WIDEST[implementation], page=64), implementation)
 
@@ -61,6 +62,7 @@ def test_gradients_of_the_widest_head(implementation):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_random_ragged_batches(implementation):
     for seed in range(4):
@@ -72,6 +74,7 @@ def test_random_ragged_batches(implementation):
         )
 
 
+@pytest.mark.slow
 def test_float32_over_several_blocks_and_groups(monkeypatch):
     monkeypatch.setattr(xla, "GROUP_ELEMENTS", 2**16)
     p = problem([1, 200, 30], [600, 300, 10], dim=20, page=5, dtype="float32", sinks=True, soft_cap=4.0, scale=0.4)

@@ -11,6 +11,7 @@ from tests.paged.cases import attend, check, check_gradients, problem, want
 SMALL_TILES = jaxkern.PagedAttentionConfig(tile_keys=64)  # Fewer copies to interpret.
 
 
+@pytest.mark.slow
 def test_a_window_counts_its_keys_exactly_and_ignores_what_lies_left_of_it(implementation):
     p = problem(1, [127, 128, 129, 300], heads=(1, 1), page=64, window=128)
     assert np.isnan(p.v[p.table[3, :2]].astype(np.float32)).all()
@@ -28,6 +29,7 @@ def test_empty_contexts_and_more_queries_than_keys(implementation):
     np.testing.assert_array_equal((out == 0).all((2, 3)), blind)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("group", "page"), [(3, 1), (5, 8), (7, 48)])
 def test_odd_groups_and_pages(implementation, group, page):
     if page == 1 and implementation == "mosaic":  # Only the XLA form takes this page size.
@@ -43,6 +45,7 @@ def test_pages_outside_the_pool_are_masked(implementation):
     np.testing.assert_allclose(np.exp(lse[..., 0]), [[128, 128], [0, 0]], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_of_shared_pages_add_and_padding_gets_none(implementation):
     p = problem([2, 40, 3], [100, 170, 2], tokens=48, heads=(2, 1), page=64, pages=3, sinks=True)
     p.table[1, 0], p.table[1, 1] = p.table[0, 0], -1

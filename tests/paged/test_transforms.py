@@ -48,11 +48,13 @@ def compare(transform, implementation, args, placed=None, plain=None):
     return got
 
 
+@pytest.mark.slow
 def test_grad_of_vmap_over_a_shared_pool(implementation):
     p = problem(2, [9], heads=(2, 1), page=64, pages=1, sinks=True)
     compare(lambda f: grad(saving(mapped(0, 3)(f))), implementation, arguments(p))
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "transform", [lambda f: mapped(4, 5)(grad(f)), lambda f: mapped(1, 2)(mapped(0)(f))], ids=["vmap_of_grad", "pools"]
@@ -86,6 +88,7 @@ BY_HEAD, POOL = P("data", None, "model"), P(None, None, "model")
 SPECS = BY_HEAD, POOL, POOL, P("model"), P("data"), P("data")
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["shard_map", "explicit"])
 def test_sharded_gradients_sum_over_the_devices_that_share_a_pool(implementation, kind):

@@ -60,6 +60,7 @@ def generate(prompts, **options):
     )
 
 
+@pytest.mark.slow
 def test_generate_matches_transformers_and_compiles_once_for_all_lengths():
     want = cases.expected("qwen3_5")
     tokens, greedy = want["tokens"].tolist(), want["greedy"].tolist()

@@ -47,6 +47,7 @@ def test_matches_the_reference(implementation, tokens, heads, channels, dtype, w
     assert_close(got, in_float64(*args, **options), limit(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "channels", "options"),
     [
@@ -84,6 +85,7 @@ def gradients(f, q, k, positions, *weights):
     return jax.grad(loss, (0, 1, 2, 3))(q, k, *weights)
 
 
+@pytest.mark.slow
 def test_per_example_gradients(implementation):
     args = inputs((2, 3), (2, 1), 32)
     args[0][0, 0] = 0

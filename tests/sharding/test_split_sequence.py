@@ -79,6 +79,7 @@ def test_the_rule_in_16_bits_on_three_devices_without_a_state():
     assert_close(got, jax.jit(_exact_rule(None))(upcast(tokens), None), limit(jnp.bfloat16))
 
 
+@pytest.mark.slow
 def test_the_block_with_documents():
     p, x, state = cases.inputs(cases.SMALL, jnp.float32, (len(DOCUMENTS),), DOCUMENTS.shape[1])
     x[DOCUMENTS < 0] = np.nan

@@ -56,6 +56,7 @@ def weights(formats, k=K):
     return zip(*(weight(f, n, k, seed) for seed, (f, n) in enumerate(zip(formats, SIZES, strict=True))), strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formats", "rows", "k"),
     [(LIGHT, (3,), K), on_gpu(MIXED, (1,), 2048), on_gpu(MIXED, (3, 7), 2304), on_gpu(MIXED, (2, 150), K)],

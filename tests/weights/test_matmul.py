@@ -204,6 +204,7 @@ def test_sharded_rows_and_outputs(explicit):
     assert_close((y, dx), (x @ dense.T, 2 * x @ dense.T @ dense), limit(x.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "rows", "n", "k"),
     [
