@@ -156,7 +156,7 @@ class Step:
 def accumulate(
     refs: Refs,
     tile: KeyTile,
-    scale: float,
+    logits: Logits,
     warpgroup: jax.Array,
     steps: jax.Array,
     *,
@@ -169,7 +169,7 @@ def accumulate(
     `mask(step, weights)` zeroes what is not seen. `emit(locate(step), columns, dq)` takes a panel of a step's dQ,
     without the scale.
     """
-    shared, advance = refs.d_scores, Step(refs, tile, Logits(scale), warpgroup)
+    shared, advance = refs.d_scores, Step(refs, tile, logits, warpgroup)
 
     def share_scores(step: jax.Array, d_scores: jax.Array) -> None:
         stage = shared.reserve(step)
@@ -204,4 +204,4 @@ def accumulate(
     dk, dv = lax.fori_loop(0, steps, add_step, advance.zeros())
     query_gradient(steps - 1)
     shared.drain(steps)
-    return dk * scale, dv
+    return dk * logits.scale, dv

@@ -1,11 +1,58 @@
-"""The `scale=` argument of the attention functions."""
+"""The `scale=` argument of the attention functions. It is never rounded into a 16-bit `q`.
+
+    scale = checked_scale(q, scale)     # a Python float, or a traced scalar
+    q, size = split_scale(q, scale)     # for the kernels, outside their `custom_vjp`
+
+An XLA form multiplies its float32 logits by `scale`, and is done. A kernel folds the scale into its exponent, after
+it has masked the scores and taken their maximum, so it needs a positive one. `split_scale` moves the sign into `q`,
+which is exact. The scale's whole gradient flows through that `q`, so a kernel treats `size` as a constant:
+
+- A Python float is compiled in.
+- An array is one more input, with no gradient. Broadcast it to the batch and give it the pattern `"B"`, so that `vmap`
+  folds it like any other. A Mosaic kernel builds `Logits(read_scale(size, refs.scale, row), cap)`, with the input
+  `scale_input(size)`. A Triton kernel loads it, and hands it to `_triton.softmax` where it would hand a constant.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkern._common import checks, promotion
+
+type Scale = float | jax.Array
+
+# A smaller size could be flushed to zero, and 0 · −inf is NaN. Such a scale goes into `q` whole.
+_SMALLEST = 2.0**-100
+
+
+def checked_scale(q: jax.Array, scale: Any) -> Scale:
+    """A traced scale comes back in the dtype of the logits."""
+    if scale is None:
+        return q.shape[-1] ** -0.5
+    if isinstance(scale, jax.core.Tracer):
+        return checks.Shapes().floats("scale", scale * 1.0, "").astype(jnp.promote_types(q.dtype, jnp.float32))
+    return checks.number("scale", scale)
+
+
+def split_scale(q: jax.Array, scale: Scale) -> tuple[jax.Array, Scale]:
+    """`q` times 1, −1 or 0, and a positive size, whose product is `q · scale`."""
+    if isinstance(scale, float):
+        size = abs(scale) if abs(scale) >= _SMALLEST else 1.0
+        return (q if size == scale else _scaled(q, scale / size)), size
+    traced = lax.stop_gradient(jnp.where(abs(scale) >= _SMALLEST, abs(scale), 1))
+    return _scaled(q, scale / traced), traced
+
+
+def scale_input(scale: Scale) -> jax.Array | None:
+    """What a kernel's launch takes for it."""
+    return None if isinstance(scale, float) else scale
+
+
+def read_scale(scale: Scale, ref: Any, row: jax.Array) -> Scale:
+    """In a Mosaic kernel: the scale of a batch row, where `ref` holds `scale_input(scale)`."""
+    return scale if ref is None else ref[row]
 
 
 def fold_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxkern._flash.scale import Scale
 from jaxkern._gpu.fragments import per_row, zeros
 
 LOG2_E = math.log2(math.e)
@@ -21,11 +22,12 @@ class Logits:
     The last factor is left to the exponent's multiply-add: a logit in base 2 is `gain · squash(x)`.
     """
 
-    scale: float
+    scale: Scale  # An array is a scalar that the kernel has read.
     cap: float | None = None
 
     @property
-    def gain(self) -> float:
+    def gain(self) -> Any:
+        """Of the scale's type, or a float with a cap."""
         return (self.scale if self.cap is None else self.cap) * LOG2_E
 
     def squash(self, products: jax.Array) -> jax.Array:
@@ -52,7 +54,7 @@ class Softmax(NamedTuple):
         peak = jnp.maximum(logits * LOG2_E, FLOOR)
         return Softmax(peak, jnp.exp2(logits * LOG2_E - peak))
 
-    def update(self, scores: jax.Array, gain: float) -> tuple["Softmax", jax.Array, jax.Array]:
+    def update(self, scores: jax.Array, gain: Scale) -> tuple["Softmax", jax.Array, jax.Array]:
         """Takes in `gain·scores`. Also returns their weights, and the factor by which earlier weights shrink."""
         peak = jnp.maximum(self.peak, scores.max(axis=1) * gain)
         shrink = jnp.exp2(self.peak - peak)

@@ -15,6 +15,12 @@ HIDDEN = tl.constexpr(-math.inf)
 
 
 @triton.jit
+def tanh(x: tensor) -> tensor:
+    """For a soft cap. Near zero the quotient would cancel, and a large cap would multiply its error."""
+    return tl.where(tl.abs(x) < 0.03, x - x * x * x * (1 / 3), 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
 def start(height: constexpr, width: constexpr) -> tuple[tensor, tensor, tensor]:
     """The state of each row: its weighted values, its largest logit, and the sum of `exp2(logit − peak)`."""
     return tl.zeros((height, width), tl.float32), tl.full((height,), FLOOR, tl.float32), tl.zeros((height,), tl.float32)
@@ -22,9 +28,9 @@ def start(height: constexpr, width: constexpr) -> tuple[tensor, tensor, tensor]:
 
 @triton.jit
 def update(
-    weighted: tensor, peak: tensor, total: tensor, scores: tensor, gain: constexpr, values: tensor
+    weighted: tensor, peak: tensor, total: tensor, scores: tensor, gain: tensor, values: tensor
 ) -> tuple[tensor, tensor, tensor]:
-    """Takes in the logits `gain·scores`, for a positive gain."""
+    """Takes in the logits `gain·scores`, for a positive gain, which is a constant or a scalar."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
     shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * gain - new_peak[:, None])
     weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None])

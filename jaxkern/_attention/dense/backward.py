@@ -16,6 +16,7 @@ from jaxkern._attention.dense.bands import Bands, rows_of
 from jaxkern._attention.spans import Ranges, pad_tokens
 from jaxkern._common import in_place
 from jaxkern._flash.backward import PANEL, STEP_ROWS, KeyTile, Queries, accumulate
+from jaxkern._flash.softmax import Logits
 from jaxkern._gpu import fragments, roles
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.fragments import zeros
@@ -71,7 +72,7 @@ def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scal
 
             def run() -> tuple[jax.Array, ...]:
                 masked = lambda step, weights: mask(weights, locate(step)[0], 0.0)
-                return accumulate(refs, tile, scale, warpgroup, steps, mask=masked, locate=locate, emit=emit)
+                return accumulate(refs, tile, Logits(scale), warpgroup, steps, mask=masked, locate=locate, emit=emit)
 
             results = lax.cond(steps > 0, run, lambda: (zeros(fragments.ROWS, tile.width),) * 2)
             for ref, result in zip((refs.dk, refs.dv), results, strict=True):

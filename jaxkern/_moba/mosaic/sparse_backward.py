@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
 from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, accumulate
+from jaxkern._flash.softmax import Logits
 from jaxkern._gpu import cp_async, fragments, roles
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, divide, launch
@@ -82,7 +83,7 @@ def backward(
 
         def consume(warpgroup: jax.Array) -> None:
             unmasked, locate = lambda _, weights: weights, lambda step: entry_tile(refs.lists, run, step)
-            results = accumulate(refs, tile, scale, warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
+            results = accumulate(refs, tile, Logits(scale), warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
             own_key, own_column = tile.share(warpgroup)
             token = fragments.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
             for ref, result in zip(refs.sums, results, strict=True):
