@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, promotion, transforms
+from jaxkern._common import checks, device, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
 from jaxkern._paged.indexing import inside, put
@@ -34,21 +34,25 @@ def append_kv(
         k: `[N, Hkv, D]`, where `N` may be any number of axes. It is cast or quantised to the cache's format.
         v: the same shape.
         slots: `[N]`, each `page · page_size + offset`, as from `kv_slots`. One outside the pool is skipped.
-        implementation: what quantises: `"mosaic"` for one launch, or `"xla"`, which `None` also picks.
+        implementation: what quantises: `"mosaic"` for one launch, `"xla"`, or `None` for the kernel where it applies.
     """
     shapes = checks.Shapes()
     cache = check_cache(shapes, cache)
     new = shapes.floats("k", k, "*N Hkv D"), shapes.floats("v", v, "*N Hkv D")
+    return _append(cache, new, shapes.indices("slots", slots, "*N"), _choose(implementation, cache, new))
+
+
+def _choose(implementation: dispatch.Implementation | None, cache: PagedKVCache, new: tuple) -> dispatch.Choice:
+    """A call that has no kernel does not warn: attention over the same cache does, where that is a loss."""
     if cache.quantized:
         too_wide = any(x.dtype.itemsize > 4 for x in new) and "the kernel takes no float64"
         obstacle = packed_pool.obstacle(cache.k_pages) or too_wide or None
     else:
         obstacle = "a float cache needs only XLA's scatter"
-    if implementation is None:
-        choice = dispatch.choose("append_kv", "xla", why="that is its default")
-    else:
-        choice = dispatch.choose("append_kv", implementation, obstacle)
-    return _append(cache, new, shapes.indices("slots", slots, "*N"), choice)
+    target = device.current()
+    if implementation is None and (obstacle or (target.platform == "gpu" and not target.is_hopper)):
+        return dispatch.choose("append_kv", "xla", why=obstacle or "it has no Triton kernel")
+    return dispatch.choose("append_kv", implementation, obstacle)
 
 
 @functools.partial(jax.jit, static_argnames="choice")

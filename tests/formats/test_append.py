@@ -43,3 +43,26 @@ def test_the_kernel_agrees_with_xla(kernels, k_format, v_format, dim, dtype):
     assert same.mean() > 0.95
     got, want = (np.nan_to_num(x).astype(np.float64) for x in (got, want))
     assert np.all(np.linalg.norm(got - want, axis=-1) <= 0.15 * np.linalg.norm(want, axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("card", "format", "page", "dim", "chosen"),
+    [
+        ("H100", "turbo4", 16, 64, "mosaic"),
+        ("H100", "bf16", 16, 64, "xla"),
+        ("H100", "fp8", 16, 32, "xla"),
+        ("H100", "fp8", 4, 64, "xla"),
+        ("A100", "fp8", 16, 64, "xla"),
+    ],
+)
+def test_the_kernel_is_the_default_and_a_call_without_one_does_not_warn(card, format, page, dim, chosen):
+    cache, x = jaxkern.PagedKVCache.create(2, page, 1, dim, k_format=format), np.ones((3, 1, dim), np.float32)
+    [step] = jaxkern.explain(jaxkern.append_kv, cache, x, x, np.arange(3), device=card).steps
+    assert (step.implementation, step.fallback) == (chosen, False)
+
+
+def test_the_default_for_a_gpu_still_runs_on_a_cpu_and_under_jvp():
+    cache, x = jaxkern.PagedKVCache.create(1, 8, 1, 64, k_format="fp8"), np.ones((3, 1, 64), np.float32)
+    stored = lambda x: jaxkern.gather_kv(jaxkern.append_kv(cache, x, x, np.arange(3)), np.arange(1))[0][:3]
+    with jaxkern.target("H100"), jax.default_device(jax.devices("cpu")[0]):
+        assert_same_bits(jax.jit(lambda x: jax.jvp(stored, (x,), (x,)))(x), (x, 0 * x))
