@@ -16,9 +16,11 @@ from jaxkern._experts.api import EXPERT_RESIDUALS, grouped_matmul, routed_expert
 from jaxkern._experts.config import ExpertsConfig
 from jaxkern._moba.api import MOBA_BLOCKS, moba_attention, moba_select, moba_weights
 from jaxkern._moba.config import MobaConfig
-from jaxkern._paged.api import PAGED_ATTENTION_RESIDUALS, paged_attention
+from jaxkern._moba.paged.api import paged_moba_attention
+from jaxkern._paged.api import paged_attention
 from jaxkern._paged.append import append_kv, kv_slots
 from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.call import PAGED_ATTENTION_RESIDUALS
 from jaxkern._paged.config import PagedAttentionConfig
 from jaxkern._paged.merge import merge_attention
 from jaxkern._paged.pages import copy_pages, gather_kv
@@ -72,6 +74,7 @@ __all__ = [
     "moba_select",
     "moba_weights",
     "paged_attention",
+    "paged_moba_attention",
     "qk_norm_rope",
     "quantized_matmul",
     "ragged_gated_delta_net",

@@ -24,6 +24,7 @@ OPERATIONS = {
     "experts": "jaxkern._experts.demo",
     "rope": "jaxkern._rope.demo",
     "moba": "jaxkern._moba.demo",
+    "paged_moba": "jaxkern._moba.paged.demo",
 }
 # The versions of JAX with which the kernels have passed their tests on a GPU, and the GPU.
 RUN_ON_A_GPU = {"0.11.2": "H100", "0.12.1": "H100"}

@@ -1,42 +1,20 @@
-"""`paged_attention`: its checks, its choice of implementation and its gradients."""
+"""`paged_attention`: its options, its forms and its gradients."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, device, dispatch, promotion, transforms, triton_support
-from jaxkern._common.layout import Layout
-from jaxkern._flash.scale import fold_scale
-from jaxkern._paged import xla
-from jaxkern._paged.batch import FAR, Batch, Options
-from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
+from jaxkern._common import checks, dispatch, promotion
+from jaxkern._paged import call, xla
+from jaxkern._paged.batch import FAR, Options
+from jaxkern._paged.cache import PagedKVCache
+from jaxkern._paged.call import Inputs
 from jaxkern._paged.config import PagedAttentionConfig, Tuning
 from jaxkern._paged.mosaic import launch
-from jaxkern._paged.packed import is_packed
-
-PAGED_ATTENTION_RESIDUALS = "paged_attention_residuals"
-
-# Each batch row is a ragged batch of its own; a padded row is one with a single sequence.
-_RESULTS = "B . h .", "B . h"
-_LAYOUT = Layout(
-    inputs={
-        "q": "B . h .",
-        "cache": PAGES,
-        "sinks": "B h",
-        "page_table": "B . .",
-        "kv_lens": "B .",
-        "cu_q_lens": "B .",
-        "q_offsets": "B .",
-    },
-    outputs=_RESULTS,
-    residuals=_RESULTS,
-    differentiable=("q", "cache", "sinks"),
-)
 
 
 @promotion.standard
@@ -95,105 +73,30 @@ def paged_attention(
         >>> print(jaxkern.paged_attention(jnp.ones((1, 1, 1, 1)), cache, page_table, jnp.array([3])).ravel())
         [4.]
     """
-    shapes, ragged = checks.Shapes(), cu_q_lens is not None
-    cache = check_cache(shapes, cache)
-    q = shapes.floats("q", q, "*B N Hq D" if ragged else "*B T Hq D")
-    per_sequence = "*B S" if ragged else "*B"
-    table = shapes.indices("page_table", page_table, f"{per_sequence} pages")
-    lengths = shapes.indices("kv_lens", kv_lens, per_sequence)
-    bounds = shapes.indices("cu_q_lens", cu_q_lens, f"*B {shapes['S'] + 1}") if ragged else None
-    offsets = None if q_offsets is None else shapes.indices("q_offsets", q_offsets, per_sequence)
-    sinks = None if sinks is None else shapes.floats("sinks", sinks, "Hq")
-    tokens, q_heads, _ = q.shape[-3:]
-    if q_heads % cache.num_kv_heads:
-        raise ValueError(f"q has {q_heads} heads; it should have a multiple of the cache's {cache.num_kv_heads}")
-    if shapes["pages"] * cache.page_size > FAR:
-        raise ValueError(f"page_table has shape {table.shape}; a row should hold at most {FAR} keys")
-    longest = tokens if max_q_len is None else min(checks.integer("max_q_len", max_q_len), tokens)
-    if longest < tokens and not ragged:
-        raise ValueError(f"max_q_len is {max_q_len}; without cu_q_lens it should be at least T = {tokens}")
-
-    q, scale = fold_scale(q, scale)
-    options = Options(
+    inputs = Inputs.checked(q, cache, page_table, kv_lens, cu_q_lens, q_offsets, sinks)
+    inputs, options = inputs.scaled(inputs.causal(max_q_len), scale)
+    options = dataclasses.replace(
+        options,
         causal=checks.flag("causal", causal),
         window=None if window is None else min(checks.integer("window", window), FAR),
-        scale=scale,
         soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
-        max_q_len=longest,
-        ragged=ragged,
     )
     return_lse = checks.flag("return_lse", return_lse)
     config = PagedAttentionConfig() if config is None else checks.instance("config", config, PagedAttentionConfig)
-    choice = _choose(implementation, q, cache)
-    tuning = Tuning(config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys, config.scratch_bytes)
-    out, lse = _run(q, cache, sinks, table, lengths, bounds, offsets, choice=choice, options=options, tuning=tuning)
+    choice = call.choose("paged_attention", implementation, inputs)
+    out, lse = _run(inputs, choice=choice, options=options, tuning=Tuning.of(config))
     return (out, lse) if return_lse else out
 
 
-def _choose(implementation: dispatch.Implementation | None, q: jax.Array, cache: PagedKVCache) -> dispatch.Choice:
-    dtype, mixed, packed = dispatch.needs_16_bits("q", q), None, None
-    formats = f"the cache is {cache.k_format}/{cache.v_format}"
-    if any(not is_packed(x) and x.dtype != q.dtype for x in (cache.k_pages, cache.v_pages)):
-        mixed = f"q is {q.dtype} and {formats}, and the kernels need them to agree"
-    if cache.quantized:
-        packed = f"{formats}, and the Triton kernels take float caches"
-    mosaic, triton = launch.obstacle(cache), packed or triton_support.too_wide(cache.head_dim)
-    return dispatch.choose(
-        "paged_attention", implementation, dtype or mosaic or mixed, triton=[dtype or triton or mixed]
-    )
-
-
 @functools.partial(jax.jit, static_argnames=("choice", "options", "tuning"))
-def _run(
-    q: jax.Array,
-    cache: PagedKVCache,
-    sinks: jax.Array | None,
-    table: jax.Array,
-    kv_lens: jax.Array,
-    cu_q_lens: jax.Array | None,
-    q_offsets: jax.Array | None,
-    *,
-    choice: dispatch.Choice,
-    options: Options,
-    tuning: Tuning,
-) -> tuple[jax.Array, jax.Array]:
-    if not options.ragged:
-        table, kv_lens = table[..., None, :], kv_lens[..., None]
-        q_offsets = None if q_offsets is None else q_offsets[..., None]
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    if not (q.size and kv_lens.size):
-        return jnp.zeros_like(q), jnp.full_like(q[..., 0], -jnp.inf, wide)
-    if not table.size:
-        table = jnp.full_like(kv_lens, -1)[..., None]
-    if sinks is not None:
-        sinks = jnp.broadcast_to(sinks.astype(wide), (*q.shape[:-3], len(sinks)))
-
-    def portable(*args: Any) -> tuple:
-        return transforms.portable(functools.partial(_by_rows, xla.attend, options), _LAYOUT, *args)
-
-    def forward(*args: Any, keep: bool) -> tuple:
-        attend = launch.attend
-        if choice.implementation == "triton":
-            from jaxkern._paged.triton import attend
-        results = _by_rows(functools.partial(attend, tuning=tuning), options, *args)
-        return results * 2 if keep else results
-
-    def backward(*args: Any) -> tuple:
-        if dispatch.falls_back(choice.operation, "backward pass", _backward_obstacle(choice, q.shape[-1])):
-            return _by_xla(options, *args)
-        return _backward(options, tuning, *args)
-
-    def kernels(*args: Any) -> tuple:
-        return transforms.kernel_with_vjp(forward, backward, _LAYOUT, *args, name=PAGED_ATTENTION_RESIDUALS)
-
-    if cache.quantized:
-        cache = lax.stop_gradient(cache)
-    return dispatch.run(choice, kernels, portable, q, cache, sinks, table, kv_lens, cu_q_lens, q_offsets)
-
-
-def _by_rows(attend: Callable[[Batch, Options], tuple], options: Options, q: jax.Array, *rest: Any) -> tuple:
-    out, lse = attend(Batch.of(options, q, *rest), options)
-    return out.reshape(q.shape), lse.reshape(q.shape[:-1])
+def _run(inputs: Inputs, *, choice: dispatch.Choice, options: Options, tuning: Tuning) -> call.Results:
+    return call.run(
+        choice,
+        inputs,
+        portable=lambda x: xla.attend(x.batch(options), options),
+        forward=lambda x: call.kernels(choice)(x.batch(options), options, tuning),
+        backward=_backward_obstacle(choice, inputs.q.shape[-1]) or functools.partial(_backward, options, tuning),
+    )
 
 
 def _backward_obstacle(choice: dispatch.Choice, head_size: int) -> str | None:
@@ -204,22 +107,13 @@ def _backward_obstacle(choice: dispatch.Choice, head_size: int) -> str | None:
     return None
 
 
-def _by_xla(options: Options, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any) -> tuple:
-    """The backward pass where there is no kernel for it."""
-    *indices, _, _, d_out, d_lse = rest
-    attend = lambda *inputs: _by_rows(xla.attend, options, *inputs, *indices)
-    return jax.vjp(attend, q, cache, sinks)[1]((d_out, d_lse))
-
-
 def _backward(
-    options: Options, tuning: Tuning, q: jax.Array, cache: PagedKVCache, sinks: jax.Array | None, *rest: Any
+    options: Options, tuning: Tuning, inputs: Inputs, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array
 ) -> tuple:
-    *indices, out, lse, d_out, d_lse = rest
     # A logit's gradient is its weight times (d_out·v − delta). The cotangent of an output that is 0 may be NaN.
     delta = jnp.sum(jnp.where(out == 0, 0, out.astype(jnp.float32) * d_out), axis=-1) - d_lse
-    batch = Batch.of(options, q, cache, None, *indices)
-    dq, d_cache = launch.gradients(batch, options, tuning, d_out, lse, delta)
+    dq, d_cache = launch.gradients(inputs._replace(sinks=None).batch(options), options, tuning, d_out, lse, delta)
     d_sinks = None
-    if sinks is not None:
-        d_sinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks[:, None] - lse) * delta), axis=1)
-    return dq.reshape(q.shape), d_cache, d_sinks
+    if inputs.sinks is not None:
+        d_sinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(inputs.sinks[:, None] - lse) * delta), axis=1)
+    return dq.reshape(inputs.q.shape), d_cache, d_sinks

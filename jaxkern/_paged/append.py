@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxkern._common import checks, device, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
+from jaxkern._paged import means
+from jaxkern._paged.cache import PAGES, PagedKVCache, assemble, check_cache
 from jaxkern._paged.indexing import inside, put
 from jaxkern._paged.mosaic import append, packed_pool
 from jaxkern._paged.packed import PackedPages, Pages, is_packed
@@ -28,6 +29,8 @@ def append_kv(
     implementation: dispatch.Implementation | None = None,
 ) -> PagedKVCache:
     """Writes keys and values into the cache: in place, if the cache is donated. Differentiable in a float format.
+
+    If the cache has `key_means`, those of the pages written to are taken again.
 
     Args:
         cache: the pool.
@@ -83,7 +86,14 @@ def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.
         results = dispatch.run(choice, kernel, portable, *lax.stop_gradient(arguments(packed)))
         for i, data in zip(packed, results, strict=True):
             pools[i] = dataclasses.replace(pools[i], data=data)
-    return PagedKVCache(*pools)
+    key_means = cache.key_means
+    if key_means is not None and slots.size:
+        if choice.implementation != "xla":
+            dispatch.in_xla("append_kv", "key means")
+        layout = Layout({"cache.key_means": PAGES, "cache": PAGES, "slots": "..."}, (PAGES,))
+        given = lax.stop_gradient((key_means, pools[0], slots // cache.page_size))
+        (key_means,) = transforms.portable(lambda *args: (means.refreshed(*args),), layout, *given)
+    return assemble(pools[0], pools[1], key_means)
 
 
 @promotion.standard

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._flash.scale import read_scale
+from jaxkern._flash.softmax import Logits
 from jaxkern._paged.cache import PagedKVCache
 from jaxkern._paged.packed import is_packed
 
@@ -21,7 +23,7 @@ class Options:
 
     causal: bool
     window: int | None
-    scale: float
+    scale: float  # 1 if it is traced: see `Batch.scale`.
     soft_cap: float | None
     max_q_len: int
     ragged: bool  # If not, every sequence has `max_q_len` queries and every token belongs to one.
@@ -30,6 +32,10 @@ class Options:
         """The query at `position` sees the keys from the first result up to, but without, the second."""
         low = position * 0 if self.window is None else jnp.maximum(position - (self.window - 1), 0)
         return low, jnp.minimum(position + 1, kv_len) if self.causal else position * 0 + kv_len
+
+    def logits(self, scale_ref: Any, sequence: jax.Array) -> Logits:
+        """In a Mosaic kernel, where `scale_ref` holds `Batch.scale`."""
+        return Logits(read_scale(self.scale, scale_ref, sequence), self.soft_cap)
 
     def tile_bound(self, sequences: int, tokens: int, rows_per_token: int, tile_rows: int) -> int:
         """The most tiles that a batch can need, if each sequence starts a new one."""
@@ -71,6 +77,9 @@ class Batch(NamedTuple):
     given: tuple  # `kv_lens` and `q_offsets`, flat, as they came. A kernel can read these with no launch before it.
     # Static. Whether the table's real entries count up from 0, in a pool with a tile of keys to spare after them.
     in_order: bool | None = None
+    # [S], in range. If given, each sequence has only this KV head of the pool, which all the heads of `q` read.
+    heads: jax.Array | None = None
+    scale: jax.Array | None = None  # [S], positive, if it is traced.
 
     @staticmethod
     def of(
@@ -82,6 +91,7 @@ class Batch(NamedTuple):
         kv_lens: jax.Array,
         cu_q_lens: jax.Array | None,
         q_offsets: jax.Array | None,
+        scale: jax.Array | None = None,
     ) -> "Batch":
         """Lays B rows of sequences end to end: `q [B, N, Hq, D]`, `sinks [B, Hq]`, `table [B, S, pages]` and so on."""
         tokens, (_, per_row, pages) = q.shape[1], table.shape
@@ -91,9 +101,9 @@ class Batch(NamedTuple):
             q_start, q_len = q_start + bounds[:, :-1], jnp.minimum(jnp.diff(bounds), options.max_q_len)
         given = kv_lens.reshape(-1), None if q_offsets is None else q_offsets.reshape(-1)
         sequences = Sequences.of(q_start.reshape(-1), q_len.reshape(-1), *given, pages * cache.page_size)
-        sinks = None if sinks is None else jnp.repeat(sinks, per_row, axis=0)
+        sinks, scale = (None if x is None else jnp.repeat(x, per_row, axis=0) for x in (sinks, scale))
         q, table = q.reshape(-1, *q.shape[2:]), table.reshape(-1, pages)
-        return Batch(q, cache.k_pages, cache.v_pages, sinks, table, sequences, given)
+        return Batch(q, cache.k_pages, cache.v_pages, sinks, table, sequences, given, scale=scale)
 
     def only(self, chosen: jax.Array) -> "Batch":
         """Without the queries of the other sequences."""
@@ -105,7 +115,8 @@ class Batch(NamedTuple):
 
     @property
     def kv_heads(self) -> int:
-        return self.k_pages.shape[2]
+        """Of each sequence."""
+        return self.k_pages.shape[2] if self.heads is None else 1
 
     @property
     def group(self) -> int:
@@ -116,6 +127,11 @@ class Batch(NamedTuple):
     def capacity(self) -> int:
         """The most keys that a sequence can have."""
         return self.table.shape[1] * self.k_pages.shape[1]
+
+
+def pool_head(heads_ref: Any, sequence: jax.Array, kv_head: jax.Array) -> jax.Array:
+    """In a kernel: where a sequence's KV head lies in the pool. `heads_ref` holds `Batch.heads`."""
+    return kv_head if heads_ref is None else heads_ref[sequence]
 
 
 def owners(counts: jax.Array, items: int) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._common import checks, promotion, pytrees
+from jaxkern._paged import means
 from jaxkern._paged.formats import QUANTIZED
 from jaxkern._paged.packed import PackedPages, Pages, is_packed
 
 FORMATS = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32, "fp64": jnp.float64}
 LAYOUT_VERSION = 1
 PAGES = ". . h ."  # Only heads can be sharded.
+_MEANS = "float32", "float64"
 
 
 @pytrees.register
@@ -27,10 +29,13 @@ class PagedKVCache:
         k_pages: `[num_pages, page_size, num_kv_heads, head_dim]`. Slot `s` is `[s // page_size, s % page_size]`.
             In a quantised format it is an opaque pytree: read it with `gather_kv`, or as bytes with `to_dict`.
         v_pages: likewise.
+        key_means: `None`, unless `create` was asked for them: `[num_pages, 1, num_kv_heads, head_dim]` in at least
+            float32, the mean of each page's stored keys.
     """
 
     k_pages: Any
     v_pages: Any
+    key_means = cast(Any, None)  # A field only of `CacheWithMeans`.
 
     @classmethod
     @promotion.standard
@@ -45,6 +50,7 @@ class PagedKVCache:
         v_format: str | None = None,
         k_scale: ArrayLike = 1.0,
         v_scale: ArrayLike = 1.0,
+        key_means: bool = False,
     ) -> "PagedKVCache":
         """A cache of zeros.
 
@@ -54,12 +60,15 @@ class PagedKVCache:
             k_scale: for `fp8` and `nvfp4`, which store `k / k_scale`: a positive number, or one for each KV head.
                 The other formats take only 1.
             v_scale: likewise.
+            key_means: also hold the mean of each page's keys, so that `paged_moba_attention` routes without reading
+                the keys. `append_kv` and `copy_pages` keep them up to date.
         """
         sizes = {"num_pages": num_pages, "page_size": page_size, "num_kv_heads": num_kv_heads, "head_dim": head_dim}
         shape = tuple(checks.integer(name, size) for name, size in sizes.items())
         _check_slots("the cache", shape)
         formats = _known("k_format", k_format), _known("v_format", k_format if v_format is None else v_format)
-        return cls(_zeros("k", formats[0], shape, k_scale), _zeros("v", formats[1], shape, v_scale))
+        sides = _zeros("k", formats[0], shape, k_scale), _zeros("v", formats[1], shape, v_scale)
+        return CacheWithMeans(*sides, means.zeros(sides[0])) if checks.flag("key_means", key_means) else cls(*sides)
 
     @classmethod
     def from_arrays(cls, k_pages: ArrayLike, v_pages: ArrayLike) -> "PagedKVCache":
@@ -117,6 +126,8 @@ class PagedKVCache:
             saved[f"{side}_pages"], saved[f"{side}_shape"] = np.asarray(pages.data), np.array(pages.shape)
             if pages.scale is not None:
                 saved[f"{side}_scale"] = np.asarray(pages.scale)[..., 0, 0, :, 0]
+        if self.key_means is not None:
+            saved["key_means"] = np.asarray(self.key_means)
         return saved
 
     @classmethod
@@ -156,7 +167,23 @@ class PagedKVCache:
         for name, x in sides.items():
             shapes.match(name, x.shape, pattern)
         _check_slots("k_pages", sides["k_pages"].shape[-4:])
-        return cls(*(x if is_packed(x) else shapes.floats(name, x, pattern) for name, x in sides.items()))
+        k_pages, v_pages = (x if is_packed(x) else shapes.floats(name, x, pattern) for name, x in sides.items())
+        if "key_means" not in saved:
+            return cls(k_pages, v_pages)
+        key_means = shapes.floats("key_means", entry("key_means"), pattern.replace("page_size", "1"), _MEANS)
+        return CacheWithMeans(k_pages, v_pages, key_means)
+
+
+@pytrees.register
+@dataclasses.dataclass(frozen=True)
+class CacheWithMeans(PagedKVCache):
+    """A class of its own, because Flax and orbax save a field even where it is `None`, and then demand it of a file."""
+
+    key_means: Any = None
+
+
+def assemble(k_pages: Pages, v_pages: Pages, key_means: jax.Array | None) -> PagedKVCache:
+    return PagedKVCache(k_pages, v_pages) if key_means is None else CacheWithMeans(k_pages, v_pages, key_means)
 
 
 def _known(name: str, format: Any) -> str:
@@ -238,4 +265,7 @@ def _checked(shapes: checks.Shapes, k_pages: Any, v_pages: Any, prefix: str) -> 
 def check_cache(shapes: checks.Shapes, cache: Any) -> PagedKVCache:
     """Checks a cache that has been through the caller's hands, and tells `shapes` its Hkv and D."""
     checks.instance("cache", cache, PagedKVCache)
-    return _checked(shapes, cache.k_pages, cache.v_pages, prefix="cache.")
+    pages, key_means = _checked(shapes, cache.k_pages, cache.v_pages, prefix="cache."), cache.key_means
+    if key_means is not None:
+        key_means = shapes.floats("cache.key_means", key_means, "num_pages 1 Hkv D", _MEANS)
+    return assemble(pages.k_pages, pages.v_pages, key_means)

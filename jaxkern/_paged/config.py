@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxkern._common import checks
+from jaxkern._common import checks, device
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,3 +39,7 @@ class Tuning(NamedTuple):
     blocks: int
     min_split_keys: int
     scratch_bytes: int
+
+    @staticmethod
+    def of(config: PagedAttentionConfig) -> "Tuning":
+        return Tuning(config.tile_keys, config.blocks or device.sm_count(), config.min_split_keys, config.scratch_bytes)

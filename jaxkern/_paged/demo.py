@@ -18,7 +18,7 @@ from jaxkern._paged.pages import gather_kv
 PAGE_SIZE = 16
 
 
-def _inputs(batch: int, tokens: int, keys: int, q_heads: int, kv_heads: int, size: int) -> tuple[np.ndarray, ...]:
+def inputs(batch: int, tokens: int, keys: int, q_heads: int, kv_heads: int, size: int) -> tuple[np.ndarray, ...]:
     rng, pages = np.random.default_rng(0), batch * keys // PAGE_SIZE
     normal = lambda *shape: np.asarray(rng.standard_normal(shape, np.float32), jnp.bfloat16)
     k, v = (normal(pages, PAGE_SIZE, kv_heads, size) for _ in "kv")
@@ -64,20 +64,20 @@ def demos(on_gpu: bool) -> Iterator[Demo]:
             f"paged_attention with its gradients: {keys // 2} tokens, {shape}",
             functools.partial(_with_gradients, _paged),
             functools.partial(_with_gradients, _dense),
-            _inputs(1, keys // 2, keys, *heads),
+            inputs(1, keys // 2, keys, *heads),
             limit(jnp.bfloat16, gradient=True),
         )
     yield Demo(
         f"paged_attention, decoding: {sequences} sequences of {shape}",
         _paged,
         _dense,
-        _inputs(sequences, 1, keys, *heads),
+        inputs(sequences, 1, keys, *heads),
         limit(jnp.bfloat16),
     )
     yield Demo(
         f"paged_attention, decoding from fp8 K and turbo4 V: {sequences} sequences of {shape}",
         _paged_quantized,
         _dense_decoded,
-        _inputs(sequences, 1, keys, *heads),
+        inputs(sequences, 1, keys, *heads),
         limit(jnp.bfloat16),
     )

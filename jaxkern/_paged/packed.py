@@ -67,10 +67,13 @@ class PackedPages:
             shapes.floats(f"the scale of {name}", self.scale, f"1 1 {self.shape[2]} 1", ("float32",))
         return self
 
-    def _corners(self, page: jax.Array, offset: jax.Array, start: int, size: int) -> jax.Array:
+    def _corners(
+        self, page: jax.Array, offset: jax.Array, start: int, size: int, head: jax.Array | None = None
+    ) -> jax.Array:
         """Where tokens' bytes of one plane start. With an index for every axis, XLA transposes no pool."""
         block, token = divmod(offset, math.gcd(self.page_size, BLOCK))
-        return jnp.stack(jnp.broadcast_arrays(page, block, jnp.zeros_like(page), start + token * size), axis=-1)
+        head = jnp.zeros_like(page) if head is None else head
+        return jnp.stack(jnp.broadcast_arrays(page, block, head, start + token * size), axis=-1)
 
     def write(self, values: jax.Array, wanted: jax.Array, page: jax.Array, offset: jax.Array) -> jax.Array:
         """`data` with `values [..., Hkv, D]` stored where `wanted`."""
@@ -86,19 +89,21 @@ class PackedPages:
             data = lax.scatter(data, corners, update, numbers, unique_indices=True, mode="drop")
         return data
 
-    def read(self, page: jax.Array, offset: jax.Array) -> jax.Array:
-        """Float32 `[..., Hkv, D]`, in the format's own basis. A page outside the pool gives zeros."""
-        rank = len(jnp.broadcast_shapes(page.shape, offset.shape))
+    def read(self, page: jax.Array, offset: jax.Array, head: jax.Array | None = None) -> jax.Array:
+        """Float32 `[..., Hkv, D]` in the format's own basis, or `[..., 1, D]` of `head`. Zeros outside the pool."""
+        rank, heads = len(jnp.broadcast_shapes(page.shape, offset.shape)), self.shape[2] if head is None else 1
         numbers = lax.GatherDimensionNumbers((rank, rank + 1), (0, 1), (0, 1, 2, 3))
         planes = [
             lax.gather(
-                self.data, self._corners(page, offset, start, size), numbers, (1, 1, self.data.shape[2], size),
+                self.data, self._corners(page, offset, start, size, head), numbers, (1, 1, heads, size),
                 mode="fill", fill_value=0,
             )
             for start, size in self.planes
         ]  # fmt: skip
         x = self.format.from_planes(*planes)
-        return x if self.scale is None else x * jnp.broadcast_to(self.scale[0, 0], x.shape)
+        if self.scale is None:
+            return x
+        return x * jnp.broadcast_to(self.scale[0, 0] if head is None else self.scale[0, 0][head[..., None]], x.shape)
 
 
 type Pages = jax.Array | PackedPages

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._common import checks, promotion, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._paged.cache import PAGES, PagedKVCache, check_cache
+from jaxkern._paged.cache import PAGES, PagedKVCache, assemble, check_cache
 from jaxkern._paged.formats.rotation import rotate
 from jaxkern._paged.indexing import inside, put, take
 from jaxkern._paged.packed import PackedPages, Pages, is_packed, is_rotated
@@ -30,7 +30,7 @@ def _copy(cache: PagedKVCache, src: jax.Array, dst: jax.Array) -> PagedKVCache:
         wanted = inside(src, cache.num_pages) & inside(dst, cache.num_pages)
         move = lambda pool: put(pool, take(pool, src), wanted, dst)
         side = lambda pool: dataclasses.replace(pool, data=move(pool.data)) if is_packed(pool) else move(pool)
-        return (PagedKVCache(side(cache.k_pages), side(cache.v_pages)),)
+        return (assemble(side(cache.k_pages), side(cache.v_pages), jax.tree.map(move, cache.key_means)),)
 
     return transforms.portable(copy, Layout({"cache": PAGES, "src": "...", "dst": "..."}, (PAGES,)), cache, src, dst)[0]
 

@@ -16,7 +16,7 @@ from jaxkern._common.transforms import vary_like
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.formats.rotation import rotate
 from jaxkern._paged.indexing import put, take
-from jaxkern._paged.packed import PackedPages, Pages, is_rotated
+from jaxkern._paged.packed import PackedPages, is_rotated
 
 TILE_TOKENS, BLOCK_KEYS = 128, 256
 GROUP_ELEMENTS = 2**24  # A bound on a step's scores and on its gathered keys.
@@ -33,13 +33,14 @@ class Pool(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.pages.shape
 
-    def read(self, page: jax.Array, offset: jax.Array) -> jax.Array:
-        return _read(self, page, offset)
+    def read(self, page: jax.Array, offset: jax.Array, head: jax.Array | None) -> jax.Array:
+        """As `PackedPages.read`."""
+        return _read(self, page, offset) if head is None else _read(self, page, offset, head)[..., None, :]
 
 
 @jax.custom_jvp
-def _read(pool: Pool, page: jax.Array, offset: jax.Array) -> jax.Array:
-    return take(pool.pages, page, offset).astype(pool.wide.dtype)
+def _read(pool: Pool, *index: jax.Array) -> jax.Array:
+    return take(pool.pages, *index).astype(pool.wide.dtype)
 
 
 @_read.defjvp
@@ -48,8 +49,11 @@ def _(primals: tuple, tangents: tuple) -> tuple:
     return _read(*primals), take(tangents[0].wide, *primals[1:])
 
 
-def _pool(pages: Pages, wide: Any) -> Pool | PackedPages:
-    return pages if isinstance(pages, PackedPages) else Pool(lax.stop_gradient(pages), pages.astype(wide))
+def widened(batch: Batch) -> Batch:
+    """With a `Pool` for each float side. The gradients of several calls of `attend` on it add up in the wide dtype."""
+    wide = jnp.promote_types(batch.q.dtype, jnp.float32)
+    pool = lambda x: x if isinstance(x, PackedPages | Pool) else Pool(lax.stop_gradient(x), x.astype(wide))
+    return batch._replace(k_pages=pool(batch.k_pages), v_pages=pool(batch.v_pages))
 
 
 def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
@@ -75,8 +79,7 @@ def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
     sinks = jnp.full((len(token), q_heads), -jnp.inf, wide) if batch.sinks is None else batch.sinks[sequence]
     queries = take(q, jnp.where(low < high, token, -1))  # A row that sees no key is padding, whatever it holds.
 
-    k_pool, v_pool = (_pool(x, wide) for x in (batch.k_pages, batch.v_pages))
-    attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), k_pool, v_pool, batch.table)
+    attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), widened(batch))
     by_group = lambda x: x.reshape(groups, per_group, *x.shape[1:])
     work = jax.tree.map(by_group, (queries, sinks.astype(wide), sequence, low, high))
     out, lse = lax.map(jax.checkpoint(lambda x: attend_group(*x), prevent_cse=False), work)
@@ -90,9 +93,7 @@ def _attend_tiles(
     options: Options,
     block: int,
     steps: int,
-    k_pool: Pool | PackedPages,
-    v_pool: Pool | PackedPages,
-    table: jax.Array,
+    batch: Batch,
     q: jax.Array,
     sinks: jax.Array,
     sequence: jax.Array,
@@ -100,26 +101,28 @@ def _attend_tiles(
     high: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """For `q [tiles, tokens, Hq, D]`, each of whose rows sees the keys `[low, high)` of its tile's sequence."""
-    pages, page_size, kv_heads, dim = k_pool.shape
+    k_pool, v_pool, table, kv_heads = batch.k_pages, batch.v_pages, batch.table, batch.kv_heads
+    (pages, page_size, _, dim), head = k_pool.shape, None if batch.heads is None else batch.heads[sequence, None]
     dtype, wide, sees_any = q.dtype, sinks.dtype, low < high
     if is_rotated(k_pool):
         q = rotate(q)
     first, end = jnp.where(sees_any, low, 2**30).min(axis=1), jnp.where(sees_any, high, 0).max(axis=1)
     grouped = q.reshape(*q.shape[:2], kv_heads, -1, dim).astype(wide)  # Widened for the sake of its gradient, too.
+    scale = options.scale if batch.scale is None else batch.scale[sequence].reshape(-1, 1, 1, 1, 1)
     product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=wide)
 
     def add_block(state: tuple, step: jax.Array) -> tuple:
         out, peak, total = state
         key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)[None]
         page = jnp.where(key < end[:, None], take(table, sequence[:, None], key // page_size), -1)
-        k, v = (pool.read(page, key % page_size).astype(dtype) for pool in (k_pool, v_pool))
+        k, v = (pool.read(page, key % page_size, head).astype(dtype) for pool in (k_pool, v_pool))
         sees = (
             ((page >= 0) & (page < pages))[:, None]
             & (low[..., None] <= key[:, None])
             & (key[:, None] < high[..., None])
         )
 
-        logits = product("ithgd,ijhd->ithgj", grouped.astype(dtype), k) * options.scale
+        logits = product("ithgd,ijhd->ithgj", grouped.astype(dtype), k) * scale
         if options.soft_cap is not None:
             logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
         logits = jnp.where(sees[:, :, None, None], logits, -jnp.inf)

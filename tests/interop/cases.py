@@ -50,6 +50,7 @@ def _everything():
             jaxkern.Projection(dense, dtype="float16").sigmoid(),
         ],
         "caches": [jaxkern.PagedKVCache.create(2, 4, 2, 64, k_format=k, v_format="fp8") for k in ("bf16", "turbo4")],
+        "cache_with_means": jaxkern.PagedKVCache.create(2, 4, 2, 64, key_means=True),
         "params": dataclasses.replace(params, input_norm=None, eps=np.float32(1e-3), output_gate="sigmoid"),
         "state": jaxkern.GatedDeltaNetState.zeros(params, 2),
         "model": model,

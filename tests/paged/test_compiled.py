@@ -102,3 +102,9 @@ def test_an_explicit_mesh_needs_no_collective():
     ]
     program = offline.compile(jaxkern.paged_attention, *args)
     assert program.launches and not program.collectives
+
+
+@pytest.mark.slow
+def test_a_traced_scale_spills_nothing():
+    f = lambda q, cache, table, lengths, scale: jaxkern.paged_attention(q, cache, table, lengths, scale=scale)
+    offline.compile(with_backward(f), *arguments(TRAINING[0]), array(dtype="float32")).assert_clean(SPILL_BUDGET)

@@ -53,3 +53,11 @@ def test_gradients_of_layers_over_mapped_pools():
 
     pools, (_, *indices) = array(3, 64, 16, 2, 64), cache_and_indices(4, 2, 64)
     compile(jax.grad(loss), array(3, 4, 1, 8, 64), jaxkern.PagedKVCache(pools, pools), *indices, card="a100")
+
+
+@pytest.mark.slow
+def test_moba_with_a_traced_scale():
+    f = lambda scale, *args: jaxkern.paged_moba_attention(*args, block_size=128, top_k=7, scale=scale)
+    cache = jax.eval_shape(lambda: jaxkern.PagedKVCache.create(2**15, 16, 8, 128, key_means=True))
+    args = array(dtype="float32"), array(2, 1, 32, 128), cache, *cache_and_indices(2, 8, 128)[1:]
+    compile(f, *args, card="a100", kernels=("moba_route", *KERNELS)).assert_not_copied([cache.k_pages])

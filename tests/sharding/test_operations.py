@@ -45,6 +45,12 @@ def cache(draw):
     return PagedKVCache.from_arrays(draw(64, 64, 2, 64), draw(64, 64, 2, 64))
 
 
+def with_means(draw):
+    pages = cache(draw)
+    empty = PagedKVCache.create(64, 64, 2, 64, k_format=pages.k_format, key_means=True)
+    return jaxkern.append_kv(empty, pages.k_pages, pages.v_pages, jnp.arange(4096).reshape(64, 64))
+
+
 def int4(w):
     return QuantizedWeight.quantize(w, "INT4")
 
@@ -95,6 +101,19 @@ CASES = {
         (HEADS, POOL, ROWS, ROWS),
         (0, 1),
     ),
+    "paged_moba_attention": Case(
+        moba(jaxkern.paged_moba_attention),
+        lambda d: (d(2, 1, 4, 64), with_means(d), numbers(2, 4, below=64), jnp.array([200, 9])),
+        (HEADS, POOL, ROWS, ROWS),
+        (0, 1),
+    ),
+    "append_kv_with_means": Case(
+        jaxkern.append_kv,
+        lambda d: (with_means(d), d(4, 2, 64), d(4, 2, 64), numbers(4, below=99)),
+        (POOL, P(None, "model"), P(None, "model"), P()),
+        pool=0,
+        has_kernel=False,
+    ),
     "append_kv": Case(
         jaxkern.append_kv,
         lambda d: (cache(d), d(4, 2, 64), d(4, 2, 64), numbers(4, below=99)),
@@ -103,7 +122,7 @@ CASES = {
         has_kernel=False,
     ),
     "append_kv_quantised": Case(
-        lambda *args: jaxkern.append_kv(*args, implementation="mosaic" if args[1].dtype == "bfloat16" else "xla"),
+        jaxkern.append_kv,
         lambda d: (
             PagedKVCache.create(64, 64, 2, 128, k_format="fp8"),
             d(4, 2, 128),

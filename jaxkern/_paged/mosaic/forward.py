@@ -20,9 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._flash.forward import Mainloop, Mask
-from jaxkern._flash.softmax import Logits, Softmax
+from jaxkern._flash.softmax import Softmax
 from jaxkern._gpu import fragments, launch, roles, smem
 from jaxkern._gpu import rows as by_row
+from jaxkern._paged.batch import pool_head
 from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
 from jaxkern._paged.mosaic.work import Work
 from jaxkern._paged.plan import Item
@@ -81,11 +82,12 @@ class _Block:
 
     def produce(self) -> None:
         refs, item, paging, schedule = self.refs, self.item, self.paging, self.schedule
+        kv_head = pool_head(refs.heads, item.sequence, self.kv_head)
 
         @pl.loop(0, item.steps)
         def _(step: jax.Array) -> None:
             chunks = paging.find(refs.table, item.sequence, self.first_key(step), item.low, item.high)
-            head = self.kv_head * self.work.batch.q.shape[2]
+            head = kv_head * self.work.batch.q.shape[2]
             for i in range(self.k_panels):
                 column = head + i * schedule.k_width
                 paging.send(refs.k_ring, step * self.k_panels + i, refs.k, chunks, column, item, scrub=False)
@@ -113,7 +115,7 @@ class _Block:
                 x, -jnp.inf, options, item, batch.group, first_row, self.first_key(step), holes
             )
 
-        logits = Logits(options.scale, options.soft_cap)
+        logits = options.logits(refs.scale, item.sequence)
         loop = Mainloop(q_tile, k_ring, refs.v_ring[0], item.steps, mask, logits, refs.ping_pong, warpgroup)
         self.epilogue(warpgroup, *loop.run(softmax, overlap=self.schedule.overlap))
 

@@ -18,10 +18,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._flash.softmax import FLOOR, LOG2_E, Logits
+from jaxkern._flash.softmax import FLOOR, LOG2_E
 from jaxkern._gpu import cp_async, lane_floats, lanes, smem, warps
 from jaxkern._gpu.launch import Refs, divide, warpgroup
-from jaxkern._paged.batch import Batch
+from jaxkern._paged.batch import Batch, pool_head
 from jaxkern._paged.formats.base import GROUP
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_math, packed_pool
@@ -105,6 +105,7 @@ class _Warp:
         self.work, self.schedule, self.refs = work, schedule, refs
         self.item, self.index, self.kv_head = item, index, kv_head
         batch, dim = work.batch, work.batch.q.shape[2]
+        self.logits = work.options.logits(refs.scale, item.sequence)
         self.dim, (self.pages, self.page_size) = dim, batch.k_pages.shape[:2]
         self.keys, self.chunk = schedule.blocks * BLOCK, schedule.chunk(self.page_size)
         self.warp, self.lane = lanes.warp_and_lane()
@@ -112,8 +113,9 @@ class _Warp:
         self.scratch, self.bytes = refs.stages.at[warpgroup()], _Bytes.of(batch, schedule)
         self.address = smem.address(self.scratch) + self.warp * self.bytes.size
         own, v_groups = (self.scratch, self.address), (g * (dim // GROUP) >> 3, max(dim // 128, 1))
-        self.k = Stage.of(batch.k_pages, refs.k, *own, 0, kv_head, g, t * (dim // 64), dim // 64)
-        self.v = Stage.of(batch.v_pages, refs.v, *own, self.bytes.values, kv_head, t, *v_groups)
+        head = pool_head(refs.heads, item.sequence, kv_head)
+        self.k = Stage.of(batch.k_pages, refs.k, *own, 0, head, g, t * (dim // 64), dim // 64)
+        self.v = Stage.of(batch.v_pages, refs.v, *own, self.bytes.values, head, t, *v_groups)
         # Not a scalar: Mosaic takes `where(vector, scalar, 0)` to be unsigned.
         self.high = lanes.full(jnp.minimum(item.high, item.first_key + item.steps * schedule.keys), jnp.int32)
 
@@ -144,7 +146,7 @@ class _Warp:
             self._epilogue(tile, sums[tile])
 
     def _step(self, operands: list, queries: list[Queries], step: jax.Array, carry: tuple) -> tuple:
-        (sums, ends), logits = carry, Logits(self.work.options.scale, self.work.options.soft_cap)
+        (sums, ends), logits = carry, self.logits
         # Take this step's K, and start to copy the next.
         cp_async.wait(later=1)
         entries = range(self.bytes.entries, self.bytes.entries + 4 * self.keys // self.chunk, 4)

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._flash.scale import Scale
 from jaxkern._flash.softmax import Softmax
 from jaxkern._gpu import lanes, smem, warps
 from jaxkern._paged.formats.base import GROUP, bits, floats
@@ -106,7 +107,7 @@ def _raise_peak(sums: Sums, largest: jax.Array) -> Sums:
     return Sums([x * each for x in sums.out], peak, sums.total * shrink)
 
 
-def weigh(sums: list[Sums], scores: Sequence[list], gain: float) -> tuple[list[Sums], list[list[jax.Array]]]:
+def weigh(sums: list[Sums], scores: Sequence[list], gain: Scale) -> tuple[list[Sums], list[list[jax.Array]]]:
     """A step of the online softmax, for each tile. Peaks stay as they are until a weight would overflow float16."""
     largest = [_largest(own) * gain for own in scores]
     excess = _largest([x - own.peak for x, own in zip(largest, sums, strict=True)])

@@ -15,7 +15,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
 from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, Step, Sums
-from jaxkern._flash.softmax import Logits
 from jaxkern._gpu import fragments, roles
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, launch
@@ -32,7 +31,6 @@ def page_gradient(
     dim, dtype, group, sequences = batch.q.shape[2], batch.q.dtype, batch.group, batch.sequences
     key_tile, head_rows = KeyTile.widest(dim), len(packed.q) // batch.kv_heads
     width, paging = key_tile.width, Paging.of(batch, key_tile.keys)
-    logits = Logits(options.scale, options.soft_cap)
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
 
     def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array) -> None:
@@ -62,6 +60,7 @@ def page_gradient(
 
         def consume(warpgroup: jax.Array) -> None:
             own_key, own_column = key_tile.share(warpgroup)
+            logits = options.logits(refs.scale, sequence)
             key, advance = first_key + own_key, Step(refs, key_tile, logits, warpgroup, refs.ping_pong)
             whole_from, whole_until = seen_by(key + fragments.ROWS - 1)[0], seen_by(key)[1]
 
@@ -83,7 +82,7 @@ def page_gradient(
 
             rows = paging.slots_of(refs.table.at[sequence], fragments.numbers(key), low, high)
             columns = pl.ds(kv_head * dim + own_column, width)
-            by_row.scatter(refs.dk.at[:, columns], rows, dk * options.scale, add=True)
+            by_row.scatter(refs.dk.at[:, columns], rows, dk * logits.scale, add=True)
             by_row.scatter(refs.dv.at[:, columns], rows, dv, add=True)
 
         needed = jnp.maximum(first_key, low) < jnp.minimum(first_key + paging.keys, high)
@@ -96,7 +95,7 @@ def page_gradient(
         "paged_attention_dkv",
         body,
         grid=(len(batch.table), pl.cdiv(batch.capacity, paging.keys), batch.kv_heads),  # Early keys take longest.
-        inputs={"facts": facts, "packed": packed, "dk": dk, "dv": dv, **pages},
+        inputs={"facts": facts, "packed": packed, "dk": dk, "dv": dv, **pages, "scale": batch.scale},
         outputs={},
         scratch={
             **key_tile.scratch(dtype, key_copies=2 * paging.copies, query_copies=len(packed), spare_stages=spare),

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._flash.backward import Queries
-from jaxkern._flash.softmax import LOG2_E, Logits
+from jaxkern._flash.softmax import LOG2_E
 from jaxkern._gpu import fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.fragments import per_row, zeros
@@ -43,7 +43,7 @@ def query_gradient(
     natural, and goes out in base 2, with +inf for a row that has no weights.
     """
     dim, dtype, group, head_rows = batch.q.shape[2], batch.q.dtype, batch.group, len(plan) * schedule.rows
-    paging, logits = Paging.of(batch, schedule.keys), Logits(options.scale, options.soft_cap)
+    paging = Paging.of(batch, schedule.keys)
 
     def body(refs: Refs, index: jax.Array, kv_head: jax.Array) -> None:
         item, (k_ring, k_holes), v_ring = Item.load(refs.plan, index), refs.k_ring, refs.v_ring[0]
@@ -61,7 +61,7 @@ def query_gradient(
             v_ring.drain(item.steps)
 
         def consume(warpgroup: jax.Array) -> None:
-            first_row = item.first_row + warpgroup * fragments.ROWS
+            first_row, logits = item.first_row + warpgroup * fragments.ROWS, options.logits(refs.scale, item.sequence)
             q_tile, do_tile = refs.q_tiles.at[warpgroup], refs.do_tiles.at[warpgroup]
             locate = lambda: item.locate(fragments.numbers(first_row), kv_head, batch)[0]
 
@@ -99,7 +99,7 @@ def query_gradient(
             refs.ping_pong.begin(warpgroup)
             dq = lax.fori_loop(0, item.steps, add_tile, zeros(fragments.ROWS, dim))
             refs.ping_pong.end(warpgroup)
-            by_row.scatter(refs.dq, locate(), (dq * options.scale).astype(dtype))
+            by_row.scatter(refs.dq, locate(), (dq * logits.scale).astype(dtype))
             plgpu.wait_smem_to_gmem(0)
 
         pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, consume, produce))
@@ -110,7 +110,14 @@ def query_gradient(
         "paged_attention_dq",
         body,
         grid=(len(plan), batch.kv_heads),
-        inputs={"plan": plan, "queries": queries, "first_packed": first_packed, "dq": dq_ref, **paging.inputs(batch)},
+        inputs={
+            "plan": plan,
+            "queries": queries,
+            "first_packed": first_packed,
+            "dq": dq_ref,
+            **paging.inputs(batch),
+            "scale": batch.scale,
+        },
         outputs={name: packed_type(x) for name, x in queries._asdict().items()},
         scratch={
             "q_tiles": tiles,

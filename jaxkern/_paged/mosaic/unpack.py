@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from jaxkern._gpu import lanes, warps
 from jaxkern._gpu.launch import Refs, launch
-from jaxkern._paged.batch import Batch, Options
+from jaxkern._paged.batch import Batch, Options, pool_head
 from jaxkern._paged.formats.base import GROUP
 from jaxkern._paged.formats.rotation import rotate_parts
 from jaxkern._paged.mosaic import packed_pool
@@ -46,8 +46,8 @@ def over_floats(run: Callable[[Batch], Any], batch: Batch, options: Options, scr
     def one_pass(i: jax.Array, _: None) -> None:
         chosen = jnp.searchsorted(turns, i * count + jnp.arange(count, dtype=jnp.int32), "right", method="compare_all")
         pick = lambda x: x.at[chosen].get(mode="fill", fill_value=0)  # Past the end: sequences without queries.
-        sinks, table, own = jax.tree.map(pick, (batch.sinks, batch.table, batch.sequences))
-        run(_unpack(batch._replace(sinks=sinks, table=table, sequences=own), options))
+        own = {name: getattr(batch, name) for name in ("sinks", "table", "sequences", "heads", "scale")}
+        run(_unpack(batch._replace(**jax.tree.map(pick, own)), options))
 
     lax.fori_loop(0, cdiv(turns[-1], count), one_pass, None)
 
@@ -65,8 +65,8 @@ def _store_quarters(ref: Any, row: jax.Array, column: jax.Array, words: list[jax
 
 def _unpack(batch: Batch, options: Options) -> Batch:
     """The same call over float pages, with a page for each entry of the table. Only keys that are seen are written."""
-    (sequences, entries), (pages, page_size, kv_heads, dim) = batch.table.shape, batch.k_pages.shape
-    dtype, groups = batch.q.dtype, dim // (4 * GROUP)
+    (sequences, entries), (pages, page_size, _, dim) = batch.table.shape, batch.k_pages.shape
+    dtype, groups, kv_heads = batch.q.dtype, dim // (4 * GROUP), batch.kv_heads
 
     def body(refs: Refs, sequence: jax.Array, span: jax.Array, kv_head: jax.Array) -> None:
         low, high = refs.low[sequence], refs.high[sequence]
@@ -81,7 +81,8 @@ def _unpack(batch: Batch, options: Options) -> Batch:
             page = packed_pool.look_up(refs.table, sequence, key, page_size, seen)
             block, real = packed_pool.block_of(page, key, page_size), seen & (page < pages)
             sides = (batch.k_pages, refs.k), (batch.v_pages, refs.v)
-            readers = [Reader.of(*side, kv_head, g, t * groups, groups) for side in sides]
+            head = pool_head(refs.heads, sequence, kv_head)
+            readers = [Reader.of(*side, head, g, t * groups, groups) for side in sides]
             loaded = [reader.load(block, real) for reader in readers]
             row = sequence * batch.capacity + key
             for reader, raw, out_ref in zip(readers, loaded, (refs.k_out, refs.v_out), strict=True):
@@ -105,10 +106,11 @@ def _unpack(batch: Batch, options: Options) -> Batch:
             "table": batch.table,
             "k": packed_pool.arrays(batch.k_pages),
             "v": packed_pool.arrays(batch.v_pages),
+            "heads": batch.heads,
         },
         outputs={"k_out": scratch, "v_out": scratch},
     )
     k_pages, v_pages = (x.reshape(-1, page_size, kv_heads, dim) for x in written.values())
     own = jnp.arange(sequences * entries, dtype=jnp.int32).reshape(sequences, entries)
     table = jnp.where((batch.table >= 0) & (batch.table < pages), own, -1)
-    return batch._replace(k_pages=k_pages, v_pages=v_pages, table=table, in_order=True)
+    return batch._replace(k_pages=k_pages, v_pages=v_pages, table=table, in_order=True, heads=None)

@@ -66,6 +66,7 @@ class Work(NamedTuple):
         shapes = {"part": (rows, dim), "part_lse": (rows,)} if rows else {}
         sinks = None if batch.sinks is None else batch.sinks.reshape(-1)
         inputs = {"work": self.inputs, "q": batch.q.reshape(-1, dim), "sinks": sinks, "results": results, **pages}
+        inputs |= {"heads": batch.heads, "scale": batch.scale}
         outputs = {key: jax.ShapeDtypeStruct(shape, jnp.float32) for key, shape in shapes.items()} | self.outputs
         return tuple(launch(name, body, inputs=inputs, outputs=outputs, **options).values())
 

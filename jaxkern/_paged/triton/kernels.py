@@ -19,12 +19,6 @@ _RUNS_AT_ONCE, _PAGES_AT_ONCE = tl.constexpr(32), tl.constexpr(512)
 
 
 @triton.jit
-def _tanh(x: tensor) -> tensor:
-    """Near zero the quotient would cancel, and a large cap would multiply its error."""
-    return tl.where(tl.abs(x) < 0.03, x - x * x * x * (1 / 3), 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
-
-
-@triton.jit
 def _locate(item: tensor, row: tensor, kv_head: tensor, c: constexpr) -> tensor:
     """Each packed row's index in `[tokens · Hq]`, or −1 past the sequence's last."""
     own = ((tl.load(item + _Q_START) + row // c.group) * c.kv_heads + kv_head) * c.group + row % c.group
@@ -56,8 +50,8 @@ def _first_hole(pages: tensor, start: tensor, end: tensor, c: constexpr) -> tens
 
 @triton.jit
 def paged_attention_forward(
-    q: tensor, k: tensor, v: tensor, sinks: tensor, table: tensor, plan: tensor, old_out: tensor, old_lse: tensor,
-    out: tensor, lse: tensor, part: tensor, part_lse: tensor, c: constexpr,
+    q: tensor, k: tensor, v: tensor, sinks: tensor, table: tensor, heads: tensor, scale: tensor, plan: tensor,
+    old_out: tensor, old_lse: tensor, out: tensor, lse: tensor, part: tensor, part_lse: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     """A run that covers all of its rows' keys writes the output. The runs of a split tile write float32 parts."""
     item, kv_head = plan + tl.program_id(0) // c.kv_heads * _FIELDS, tl.program_id(0) % c.kv_heads
@@ -80,21 +74,28 @@ def paged_attention_forward(
         # Every row sees every key in between, so only the tiles that reach outside pay for a mask.
         plain_from, plain_to = tl.max(low, 0), tl.minimum(tl.min(high, 0), _first_hole(pages, first_key, last_key, c))
         ahead = _pages(pages, first_key, end, c)
+        pool_head = tl.load(heads + sequence) if c.has_heads else kv_head
+        into_cap, gain = c.into_cap, c.gain
+        if c.has_scale:  # The constants are those of a scale of 1.
+            if c.capped:
+                into_cap = tl.load(scale + sequence) * c.into_cap
+            else:
+                gain = tl.load(scale + sequence) * c.gain
         for first in range(first_key, last_key, c.tile_keys):
             key = first + tl.arange(0, c.tile_keys)
             # Looked up a step early. Otherwise Triton gives the lookup a pipeline stage, which K and V then lack.
             page, ahead = ahead, _pages(pages, first + c.tile_keys, end, c)
             slot = page * c.page_size + (key.to(tl.uint32) % c.page_size).to(tl.int32)
-            key_rows = tl.where(_in_pool(page, c), rows.of_head(slot, kv_head, c.kv_heads), -1)
+            key_rows = tl.where(_in_pool(page, c), rows.of_head(slot, pool_head, c.pool_heads), -1)
             scores = tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
             if c.capped:
-                scores = _tanh(scores * c.into_cap)
+                scores = softmax.tanh(scores * into_cap)
             if (first < plain_from) | (first + c.tile_keys > plain_to):
                 # A second lookup, since `page` is laid out for the loads and not for the scores.
                 present = tl.where(_in_pool(_pages(pages, first, end, c), c), key, _NO_KEY)
                 scores = tl.where(softmax.within(present, low, high), scores, HIDDEN)
             values = rows.load(v, key_rows, channels, c.dim)
-            weighted, peak, total = softmax.update(weighted, peak, total, scores, c.gain, values)
+            weighted, peak, total = softmax.update(weighted, peak, total, scores, gain, values)
 
         whole = tl.load(item + _SPLITS) == 1
         softmax.finish(out, lse, tl.where(whole, own, -1), weighted, peak, total, c.dim)

@@ -40,7 +40,7 @@ def _attend(options: Options, tuning: Tuning, batch: Batch) -> tuple[jax.Array, 
 
 def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs: int, results: dict) -> dict:
     """Adds to `results` the sequences of at most `longest` queries, split to fill `programs`."""
-    (pool_pages, page_size, kv_heads, dim), cap = batch.k_pages.shape, options.soft_cap
+    (pool_pages, page_size, pool_heads, dim), kv_heads, cap = batch.k_pages.shape, batch.kv_heads, options.soft_cap
     tile = Tile.for_queries(longest * batch.group, dim)
     tiling = plan.Tiling.of(batch, options, tuning, tile.rows, tile.keys, 1, programs // kv_heads, longest)
     items = plan.plan(batch.sequences, options, batch.group, tiling)
@@ -56,6 +56,8 @@ def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs:
             "v": batch.v_pages,
             "sinks": batch.sinks,
             "table": batch.table,
+            "heads": batch.heads,
+            "scale": batch.scale,
             "plan": items,
         },
         results | {name: ShapeDtypeStruct(shape, jnp.float32) if part_rows else None for name, shape in shapes.items()},
@@ -64,6 +66,7 @@ def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs:
         **sizes,
         tile_keys=tile.keys,
         pool_pages=pool_pages,
+        pool_heads=pool_heads,
         page_size=page_size,
         table_width=batch.table.shape[1],
         causal=options.causal,
