@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout, auto_devices
@@ -21,7 +21,7 @@ from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.mosaic import few_rows, many_rows, route, unpack
-from jaxkern._weights.projection import OPERANDS, Projection, result_count, weights_of
+from jaxkern._weights.projection import OPERANDS, Projection, is_linear, product_dtype, result_count, weights_of
 from jaxkern._weights.weight import QuantizedWeight, Weight, stored
 
 PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
@@ -209,8 +209,9 @@ def _rebuild(like: Sequence[tuple], parts: Sequence[Any]) -> list[Projection]:
     return projections
 
 
-def _multiply(operation: str, x: jax.Array, weight: Weight, dtype: DTypeLike) -> jax.Array:
+def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weight) -> jax.Array:
     """One product of many rows."""
+    dtype = product_dtype(projection, x.dtype)
     if not isinstance(weight, QuantizedWeight):
         reason = f"with {len(x)} rows, a dense weight goes to XLA's matmul"
     elif tiling := route.tiling(x, weight, dtype):
@@ -218,7 +219,7 @@ def _multiply(operation: str, x: jax.Array, weight: Weight, dtype: DTypeLike) ->
     else:
         reason = f"a kernel unpacks the {weight.format} weight first, since {route.why_unpacked(x, weight, dtype)}"
     dispatch.in_xla(operation, f"product with {list(weight.shape)}", reason)
-    return xla.multiply(x, weight, dtype, unpack.unpack)
+    return xla.multiply(x, projection, weight, unpack.unpack)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -245,13 +246,16 @@ def _run(choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, projec
     def backward(x: jax.Array, *rest: Any) -> tuple:
         dispatch.in_xla(choice.operation, "backward pass", "its products are dense; a kernel unpacks quantised weights")
         parts, cotangents = rest[: -len(layout.outputs)], rest[-len(layout.outputs) :]
-        # Tied to the cotangents, a weight is unpacked now, not kept from the forward pass.
-        parts, cotangents = lax.optimization_barrier((parts, cotangents))
         frozen = [isinstance(part, QuantizedWeight) for part in parts]
+        # Tied to the cotangents, unpacked weights and products are made again now, not kept from the forward pass.
+        # The barrier has a price: it writes out the zeros that stand for an unused result's cotangent.
+        if any(frozen) or not all(map(is_linear, projections)):
+            parts, cotangents = lax.optimization_barrier((parts, cotangents))
         dense = [
             unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
         ]
-        dx, *gradients = jax.vjp(portable, x, *dense)[1](cotangents)
+        again = lambda x, *parts: tuple(xla.project(x, rebuild(parts), xla.multiply))
+        dx, *gradients = jax.vjp(again, x, *dense)[1](cotangents)
         return dx, *(gradient for gradient, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
 
     return dispatch.run(

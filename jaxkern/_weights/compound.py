@@ -76,9 +76,7 @@ def _join(x_dtype: jnp.dtype, projection: Projection, results: list[jax.Array]) 
     for weight in given_weights(projection):
         product = next(rest)
         if isinstance(weight, LoraWeight):
-            precision = "highest" if x_dtype == wide else "default"
-            b = _whole(weight.b, 1).astype(x_dtype)
-            added = jnp.einsum("...r,nr->...n", next(rest), b, precision=precision, preferred_element_type=wide)
+            added = xla.times(next(rest), _whole(weight.b, 1).astype(x_dtype), wide)
             product = (product.astype(wide) + added).astype(product.dtype)
         products.append(product)
     finished = xla.epilogue(projection, products, x_dtype)

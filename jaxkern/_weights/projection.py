@@ -81,6 +81,11 @@ def result_count(projection: Projection) -> int:
     return 2 if "hidden" in OPERANDS[projection.epilogue] else 1
 
 
+def is_linear(projection: Projection) -> bool:
+    """Whether its gradients can do without its products."""
+    return projection.up is None and projection.epilogue in (None, "residual")
+
+
 def product_dtype(projection: Projection, x_dtype: DTypeLike) -> DTypeLike:
     """A bare product is rounded as it leaves the accumulators, which saves a pass over it. Others stay wide."""
     bare = projection.up is None and projection.epilogue is None and projection.dtype == x_dtype

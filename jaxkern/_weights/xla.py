@@ -11,40 +11,74 @@ from jaxkern._weights.projection import Projection, finish, product_dtype, weigh
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 type Unpack = Callable[[QuantizedWeight, DTypeLike], jax.Array]
-type Multiply = Callable[[jax.Array, Weight, DTypeLike], jax.Array]
+type Multiply = Callable[[jax.Array, Projection, Weight], jax.Array]
+
+_WIDE_ROWS = 16
 
 
 def dequantize(weight: QuantizedWeight, dtype: DTypeLike) -> jax.Array:
     return weight.dequantize().astype(dtype)
 
 
-def multiply(x: jax.Array, weight: Weight, dtype: DTypeLike, unpack: Unpack = dequantize) -> jax.Array:
-    """`x @ weight.T` in `dtype`."""
-
-    # Or the gradient would keep every unpacked weight until its backward pass.
-    @jax.checkpoint
-    def product(x: jax.Array, weight: Weight) -> jax.Array:
-        matrix = unpack(weight, x.dtype) if isinstance(weight, QuantizedWeight) else weight.astype(x.dtype)
-        # XLA merges products that share an operand, and the merged one may round differently.
-        x, matrix = lax.optimization_barrier((x, matrix))
-        precision = "highest" if x.dtype == jnp.promote_types(x.dtype, jnp.float32) else "default"
-        return jnp.einsum("mk,nk->mn", x, matrix, precision=precision, preferred_element_type=dtype)
-
-    return product(x, weight)
+def _times(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+    precision = "highest" if x.dtype == jnp.promote_types(x.dtype, jnp.float32) else "default"
+    return jnp.einsum("...k,nk->...n", x, matrix, precision=precision, preferred_element_type=dtype)
 
 
-def project(x: jax.Array, projections: Sequence[Projection], multiply: Multiply = multiply) -> list[jax.Array]:
+@jax.custom_jvp
+def _widening(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A float32 product of bfloat16 factors, whose derivatives are bfloat16 products.
+
+    JAX's own rule would multiply by the float32 cotangent, at half the tensor cores' rate or less.
+    """
+    return _times(x, matrix, jnp.float32)
+
+
+_widening.defjvps(
+    lambda dx, y, x, matrix: _times(dx, matrix, x.dtype).astype(y.dtype),
+    lambda dmatrix, y, x, matrix: _times(x, dmatrix, x.dtype).astype(y.dtype),
+)
+
+
+def times(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x @ matrix.T` in `dtype`, for factors of one dtype. float16 lacks the range to hold a float32 cotangent."""
+    return _widening(x, matrix) if (x.dtype, dtype) == (jnp.bfloat16, jnp.float32) else _times(x, matrix, dtype)
+
+
+def _stored_dtype(projection: Projection, x: jax.Array) -> DTypeLike:
+    """That in which XLA writes a projection's products out, for its epilogue to read.
+
+    With many rows that traffic counts, so a bfloat16 result is made from bfloat16 products. The gates' epilogues would
+    magnify the rounding, and a float16 product could overflow where the result does not.
+    """
+    is_gate = projection.epilogue in ("sigmoid", "decay_gate")
+    narrow = len(x) > _WIDE_ROWS and x.dtype == projection.dtype == jnp.bfloat16 and not is_gate
+    return x.dtype if narrow else product_dtype(projection, x.dtype)
+
+
+def multiply(x: jax.Array, projection: Projection, weight: Weight, unpack: Unpack = dequantize) -> jax.Array:
+    """`x @ weight.T`, for one of a projection's weights."""
+    matrix = unpack(weight, x.dtype) if isinstance(weight, QuantizedWeight) else weight.astype(x.dtype)
+    # XLA merges products that share an operand, and the merged one may round differently.
+    x, matrix = lax.optimization_barrier((x, matrix))
+    return times(x, matrix, _stored_dtype(projection, x))
+
+
+def _keeping_no_copy(x: jax.Array, projection: Projection, weight: Weight) -> jax.Array:
+    """`multiply`, whose gradient converts the weight again instead of keeping it until the backward pass."""
+    product = lambda x, weight: multiply(x, projection, weight)
+    is_ready = not isinstance(weight, QuantizedWeight) and weight.dtype == x.dtype
+    return (product if is_ready else jax.checkpoint(product))(x, weight)
+
+
+def project(x: jax.Array, projections: Sequence[Projection], multiply: Multiply = _keeping_no_copy) -> list[jax.Array]:
     """All results of all projections of `x [M, K]`."""
-    return [result for projection in projections for result in _project(x, projection, multiply)]
-
-
-def _project(x: jax.Array, projection: Projection, multiply: Multiply) -> list[jax.Array]:
-    products = [multiply(x, weight, product_dtype(projection, x.dtype)) for weight in weights_of(projection)]
-    return epilogue(projection, products, x.dtype)
+    return [y for p in projections for y in epilogue(p, [multiply(x, p, w) for w in weights_of(p)], x.dtype)]
 
 
 def epilogue(projection: Projection, products: Sequence[jax.Array], x_dtype: DTypeLike) -> list[jax.Array]:
-    """A projection's results from its products, which have its `product_dtype`."""
-    wide = jnp.promote_types(x_dtype, jnp.float32)
-    results = finish(projection.epilogue, products, [operand.astype(wide) for operand in projection.operands])
+    """A projection's results from its products."""
+    widen = lambda arrays: [array.astype(jnp.promote_types(x_dtype, jnp.float32)) for array in arrays]
+    is_bare = projection.up is None and projection.epilogue is None
+    results = products if is_bare else finish(projection.epilogue, widen(products), widen(projection.operands))
     return [result.astype(projection.dtype) for result in results]

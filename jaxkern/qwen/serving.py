@@ -5,7 +5,7 @@ import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 import jaxkern
@@ -132,6 +132,8 @@ def step(
                 max_seqlen=max_seqlen,
                 implementation=implementation,
             )
+        # Or XLA leaves each pool's update until the end, and keeps the layer's projections for it.
+        x, pool = lax.optimization_barrier((x, pool))
         x = layers.feed_forward(config, layer, x, implementation)
         new.append(pool)
 

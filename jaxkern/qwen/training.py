@@ -114,8 +114,9 @@ def _pieces(x: Array, axis: int, size: int, fill: int) -> Array:
 
 def _piece_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
     scores = layers.unembed(head, h, implementation)
-    is_target = lax.broadcasted_iota(jnp.int32, scores.shape, targets.ndim) == targets[..., None]
-    picked = jnp.where(targets < scores.shape[-1], jnp.where(is_target, scores, 0).sum(-1), -jnp.inf)
+    # No constant here has the logits' size, as a `where` would make: JAX moves those out of the loop, into memory.
+    is_target = lax.broadcast_to_rank(jnp.arange(scores.shape[-1], dtype=jnp.int32), scores.ndim) == targets[..., None]
+    picked = jnp.where(targets < scores.shape[-1], (scores * is_target.astype(scores.dtype)).sum(-1), -jnp.inf)
     return jnp.where(targets < 0, 0, jax.nn.logsumexp(scores, -1) - picked).sum()
 
 
