@@ -47,6 +47,15 @@ def int4_values(packed: np.ndarray, scales: np.ndarray, zero_points: np.ndarray 
     return (value - zero).astype(np.float32) * scales[n, group].astype(np.float32)
 
 
+def input_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    """x `[..., K]`, weight `[K]`."""
+    return x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + eps) * weight
+
+
+def input_gate(x: jax.Array, gate: jax.Array) -> jax.Array:
+    return x * jax.nn.sigmoid(gate)
+
+
 def project(x: jax.Array, weight: jax.Array, up: jax.Array | None = None) -> jax.Array:
     """x `[..., K]`, weight and up `[N, K]`."""
     y = jnp.matmul(x, weight.T, precision="highest")

@@ -20,8 +20,9 @@ from jaxkern._weights import compound, xla
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.lora import AnyWeight, LoraWeight
-from jaxkern._weights.mosaic import few_rows, many_rows, route, unpack
+from jaxkern._weights.mosaic import few_rows, many_rows, route, staging, unpack
 from jaxkern._weights.projection import OPERANDS, Projection, is_linear, product_dtype, result_count, weights_of
+from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight, stored
 
 PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
@@ -56,7 +57,7 @@ def quantized_matmul(
     shapes = checks.Shapes()
     x = shapes.floats("x", x, "*B K")
     projection = Projection(_checked_weight(shapes, "w", w, "N"), dtype=x.dtype)
-    return _dispatch("quantized_matmul", x, [projection], implementation, config)[0]
+    return _dispatch("quantized_matmul", x, Prologue(), [projection], implementation, config)[0]
 
 
 @promotion.standard
@@ -64,6 +65,9 @@ def fused_projections(
     x: ArrayLike,
     projections: Sequence[Projection | QuantizedWeight | LoraWeight | ArrayLike],
     *,
+    input_norm: ArrayLike | None = None,
+    eps: float = 1e-6,
+    input_gate: ArrayLike | None = None,
     implementation: dispatch.Implementation | None = None,
     config: ProjectionConfig | None = None,
 ) -> tuple[Any, ...]:
@@ -74,6 +78,9 @@ def fused_projections(
     Args:
         x: `[..., K]`.
         projections: a list or tuple, each item a `Projection` or just its `[N, K]` weight. Formats and N may differ.
+        input_norm: `[K]`. First replaces `x` by its RMS norm, `x·rsqrt(mean(x²) + eps)·input_norm`.
+        eps: added to the mean square.
+        input_gate: `[..., K]`. Multiplies `x`, after any norm, by `sigmoid(input_gate)`.
         implementation: "mosaic", "xla", or None for the fastest that applies.
         config: overrides the kernels' heuristics.
 
@@ -82,9 +89,17 @@ def fused_projections(
     """
     if not isinstance(projections, list | tuple):
         raise TypeError(f"projections is {type(projections).__name__}; it should be a list or tuple")
-    x = checks.Shapes().floats("x", x, "*B K")
+    shapes = checks.Shapes()
+    x = shapes.floats("x", x, "*B K")
+    if (eps := checks.number("eps", eps)) < 0:
+        raise ValueError(f"eps is {eps}; it should not be negative")
+    prologue = Prologue(
+        None if input_norm is None else shapes.floats("input_norm", input_norm, "K"),
+        None if input_gate is None else shapes.floats("input_gate", input_gate, "*B K"),
+        0.0 if input_norm is None else eps,
+    )
     checked = [_checked(x, f"projections[{i}]", projection) for i, projection in enumerate(projections)]
-    return _dispatch("fused_projections", x, checked, implementation, config)
+    return _dispatch("fused_projections", x, prologue, checked, implementation, config)
 
 
 def _checked_weight(shapes: checks.Shapes, name: str, weight: Any, rows: str) -> AnyWeight:
@@ -128,8 +143,10 @@ def _checked(x: jax.Array, name: str, projection: Any) -> Projection:
     return dataclasses.replace(projection, weight=weight, up=up, dtype=dtype, operands=tuple(operands))
 
 
-def _obstacles(x: jax.Array, projections: Sequence[Projection]) -> list[str | None]:
+def _obstacles(x: jax.Array, prologue: Prologue, projections: Sequence[Projection]) -> list[str | None]:
     found = [dispatch.needs_16_bits("x", x)]
+    if any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(prologue)):
+        found.append(f"input_norm or input_gate is float64, and the kernels take {', '.join(lane_floats.DTYPES)}")
     if x.shape[-1] % 8:
         found.append(f"K is {x.shape[-1]}, and the kernels need a multiple of 8")
     for projection in projections:
@@ -163,31 +180,42 @@ def _row_units(projection: Projection) -> int:
     return math.gcd(*(len(leaf) for leaf in jax.tree.leaves(weights)))
 
 
-def _dispatch(name: str, x: jax.Array, projections: list[Projection], implementation: Any, config: Any) -> tuple:
+def _dispatch(
+    name: str, x: jax.Array, prologue: Prologue, projections: list[Projection], implementation: Any, config: Any
+) -> tuple:
     config = ProjectionConfig() if config is None else checks.instance("config", config, ProjectionConfig)
     if any(map(compound.is_compound, projections)):
         dispatch.in_xla(name, "adapter or act-order weight", "its product with b, gather and epilogue have no kernel")
-        return compound.project(x, projections, lambda x, plain: _dispatch(name, x, plain, implementation, config))
-    choice = dispatch.choose(name, implementation, *_obstacles(x, projections))
+        run = lambda x, plain: _dispatch(name, x, Prologue(), plain, implementation, config)
+        return compound.project(_in_xla(name, x, prologue, "a weight is no single product"), projections, run)
+    choice = dispatch.choose(name, implementation, *_obstacles(x, prologue, projections))
     # One launch splits all its weights alike. Those that are split differently, or cannot be as far, get their own.
     groups: dict[Any, list[int]] = {}
-    devices = auto_devices(x, projections)
+    if (devices := auto_devices(x, prologue, projections)) > 1:
+        x, prologue = _in_xla(name, x, prologue, "on Auto axes the compiler may split K"), Prologue()
     for i, projection in enumerate(projections):
         groups.setdefault((_split_of(projection), math.gcd(devices, _row_units(projection))), []).append(i)
     results: dict[int, Any] = {}
     for members in groups.values():
-        flat = iter(_run(choice, config, x, [projections[i] for i in members]))
+        flat = iter(_run(choice, config, x, prologue, [projections[i] for i in members]))
         for i in members:
             results[i] = (next(flat), next(flat)) if result_count(projections[i]) == 2 else next(flat)
     return tuple(results[i] for i in range(len(projections)))
 
 
+def _in_xla(operation: str, x: jax.Array, prologue: Prologue, reason: str) -> jax.Array:
+    """`x` after the prologue."""
+    if prologue:
+        dispatch.in_xla(operation, "input norm or gate", reason)
+    return prologue.apply(x)
+
+
 def _layout(x: jax.Array, projections: Sequence[Projection]) -> Layout:
-    """For `x`, and then each projection's weights and operands as arguments of their own."""
+    """For `x`, the prologue's arrays, and then each projection's weights and operands as arguments of their own."""
     # Bare products of dense weights can be summed over parts of K, as a layer that follows sharded heads needs.
     is_bare = all(p.epilogue is None and p.up is None and isinstance(p.weight, jax.Array) for p in projections)
     columns = "k" if is_bare else "."
-    inputs, weights, frozen = {"x": f"B {columns}"}, [], set()
+    inputs, weights, frozen = {"x": f"B {columns}", "input_norm": ".", "input_gate": "B ."}, ["input_norm"], set()
     for i, projection in enumerate(projections):
         for key, weight in zip((f"weight {i}", f"up weight {i}"), weights_of(projection), strict=False):
             inputs[key] = f"n {columns} ..."
@@ -223,45 +251,56 @@ def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weig
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, projections: list[Projection]) -> tuple:
-    layout = _layout(x, projections)
+def _run(
+    choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, prologue: Prologue, projections: list[Projection]
+) -> tuple:
+    layout, eps = _layout(x, projections), prologue.eps
     rebuild = functools.partial(_rebuild, [(len(weights_of(p)), p.dtype, p.epilogue) for p in projections])
 
-    def portable(x: jax.Array, *parts: Any) -> tuple:
-        return tuple(xla.project(x, rebuild(parts)))
+    def portable(x: jax.Array, norm: Any, gate: Any, *parts: Any, **options: Any) -> tuple:
+        return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts), **options))
 
-    def forward(x: jax.Array, *parts: Any, keep: bool) -> tuple:
-        routed = [(p, route.has_few_rows(x, p, config)) for p in rebuild(parts)]
+    def forward(x: jax.Array, norm: Any, gate: Any, *parts: Any, keep: bool) -> tuple:
+        routed, first = [(p, route.has_few_rows(x, p, config)) for p in rebuild(parts)], Prologue(norm, gate, eps)
         multiply = functools.partial(_multiply, choice.operation)
         if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
             dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
         few = [p for p, is_few in routed if is_few]
-        fused = iter(few_rows.project(x, few, config) if few else ())
+        if (
+            obstacle := "only the kernel for few rows has them"
+            if len(few) < len(routed)
+            else staging.obstacle(x, first)
+        ):
+            x, first = _in_xla(choice.operation, x, first, obstacle), Prologue()
+        fused = iter(few_rows.project(x, first, few, config) if few else ())
         return tuple(
             result
             for p, is_few in routed
             for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], multiply))
         )
 
-    def backward(x: jax.Array, *rest: Any) -> tuple:
+    def backward(x: jax.Array, norm: Any, gate: Any, *rest: Any) -> tuple:
         dispatch.in_xla(choice.operation, "backward pass", "its products are dense; a kernel unpacks quantised weights")
         parts, cotangents = rest[: -len(layout.outputs)], rest[-len(layout.outputs) :]
         frozen = [isinstance(part, QuantizedWeight) for part in parts]
-        # Tied to the cotangents, unpacked weights and products are made again now, not kept from the forward pass.
+        # Tied to the cotangents, what the forward pass made of its arguments is made again now, and not kept.
         # The barrier has a price: it writes out the zeros that stand for an unused result's cotangent.
         if any(frozen) or not all(map(is_linear, projections)):
             parts, cotangents = lax.optimization_barrier((parts, cotangents))
+        if prologue:
+            x, gate, first = lax.optimization_barrier((x, gate, cotangents[0]))
+            cotangents = first, *cotangents[1:]
         dense = [
             unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
         ]
-        again = lambda x, *parts: tuple(xla.project(x, rebuild(parts), xla.multiply))
-        dx, *gradients = jax.vjp(again, x, *dense)[1](cotangents)
-        return dx, *(gradient for gradient, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+        again = functools.partial(portable, multiply=xla.multiply)
+        dx, dnorm, dgate, *gradients = jax.vjp(again, x, norm, gate, *dense)[1](cotangents)
+        return dx, dnorm, dgate, *(d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
 
     return dispatch.run(
         choice,
         functools.partial(transforms.kernel_with_vjp, forward, backward, layout, name=PROJECTION_RESIDUALS),
         functools.partial(transforms.portable, portable, layout),
-        x,
+        *(x, prologue.norm, prologue.gate),
         *(part for p in projections for part in (*weights_of(p), *p.operands)),
     )

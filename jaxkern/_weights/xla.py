@@ -1,12 +1,15 @@
 """Projections as one product for each weight and an epilogue in XLA: the portable form, and the path for many rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
+from jaxkern._common import promotion
 from jaxkern._weights.projection import Projection, finish, product_dtype, weights_of
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
@@ -34,10 +37,13 @@ def _widening(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return _times(x, matrix, jnp.float32)
 
 
-_widening.defjvps(
-    lambda dx, y, x, matrix: _times(dx, matrix, x.dtype).astype(y.dtype),
-    lambda dmatrix, y, x, matrix: _times(x, dmatrix, x.dtype).astype(y.dtype),
-)
+@functools.partial(_widening.defjvp, symbolic_zeros=True)
+@promotion.standard
+def _(primals: tuple, tangents: tuple) -> tuple:
+    (x, matrix), (dx, dmatrix) = primals, tangents
+    pairs = [pair for pair in ((dx, matrix), (x, dmatrix)) if not any(isinstance(a, SymbolicZero) for a in pair)]
+    terms = [_times(a, b, x.dtype).astype(jnp.float32) for a, b in pairs]
+    return _widening(x, matrix), functools.reduce(jnp.add, terms)
 
 
 def times(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:

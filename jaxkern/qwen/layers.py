@@ -10,6 +10,7 @@ from jax import Array, lax
 import jaxkern
 from jaxkern import Projection
 from jaxkern._common.dispatch import Implementation
+from jaxkern._weights.prologue import Prologue
 from jaxkern.qwen import sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
@@ -36,9 +37,7 @@ def embed(model: Model, tokens: Array) -> Array:
 
 
 def rms_norm(config: Config, x: Array, weight: Array) -> Array:
-    y = x.astype(wide(x))
-    y = y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + config.rms_norm_eps)
-    return (y * lax.broadcast_to_rank(weight, y.ndim).astype(y.dtype)).astype(x.dtype)
+    return Prologue(weight, eps=config.rms_norm_eps).apply(x)
 
 
 def attention[T](
@@ -52,7 +51,7 @@ def attention[T](
     """`attend(q, k, v)` is the softmax itself. It returns its output and a new cache, which is passed on."""
     implementation = mosaic_or_xla(implementation)
     weights = [w.q_proj, w.k_proj, w.v_proj, w.gate_proj]
-    *qkv, gate = jaxkern.fused_projections(rms_norm(config, x, w.input_norm), weights, implementation=implementation)
+    *qkv, gate = _project_norm(config, x, w.input_norm, weights, implementation)
     q, k, v = (y.reshape(*x.shape[:-1], y.shape[-1] // config.head_dim, config.head_dim) for y in qkv)
     q, k = jaxkern.qk_norm_rope(
         *(q, k, positions, w.q_norm, w.k_norm),
@@ -62,16 +61,16 @@ def attention[T](
         implementation=implementation,
     )
     out, cache = attend(q, k, v)
-    gated = out.reshape(gate.shape).astype(wide(x)) * jax.nn.sigmoid(gate.astype(wide(x)))
-    return _add_product(x, gated.astype(x.dtype), w.out_proj, implementation), cache
+    return _add_product(x, out.reshape(gate.shape), w.out_proj, implementation, gate), cache
 
 
 def feed_forward(config: Config, layer: Layer, x: Array, implementation: Implementation | None) -> Array:
-    w, h, implementation = layer.mlp, rms_norm(config, x, layer.mlp_norm), mosaic_or_xla(implementation)
+    w, implementation = layer.mlp, mosaic_or_xla(implementation)
     if isinstance(w, MLP):
-        (inner,) = jaxkern.fused_projections(h, [Projection(w.gate_proj, w.up_proj)], implementation=implementation)
+        (inner,) = _project_norm(config, x, layer.mlp_norm, [Projection(w.gate_proj, w.up_proj)], implementation)
         return _add_product(x, inner, w.down_proj, implementation)
 
+    h = rms_norm(config, x, layer.mlp_norm)
     projections = [
         Projection(w.router, dtype=wide(x)),
         Projection(w.shared.gate_proj, w.shared.up_proj),
@@ -92,11 +91,21 @@ def _route(config: Config, scores: Array) -> tuple[Array, Array]:
     return jnp.exp(best - jax.nn.logsumexp(among, -1, keepdims=True)), chosen
 
 
-def _add_product(x: Array, h: Array, weight: Matrix, implementation: Implementation | None) -> Array:
-    """`x + h @ weight.T`."""
+def _project_norm(
+    config: Config, x: Array, norm: Array, projections: list, implementation: Implementation | None
+) -> tuple[Array, ...]:
+    eps = config.rms_norm_eps
+    return jaxkern.fused_projections(x, projections, input_norm=norm, eps=eps, implementation=implementation)
+
+
+def _add_product(
+    x: Array, h: Array, weight: Matrix, implementation: Implementation | None, gate: Array | None = None
+) -> Array:
+    """`x + (h ⊙ sigmoid(gate)) @ weight.T`."""
     if sharding.axes(h)[-1] is not None:
-        return x + sharding.product_of_split_input(h, weight, implementation)
-    return jaxkern.fused_projections(h, [Projection(weight).residual(x)], implementation=implementation)[0][0]
+        return x + sharding.product_of_split_input(Prologue(gate=gate).apply(h), weight, implementation)
+    projection = Projection(weight).residual(x)
+    return jaxkern.fused_projections(h, [projection], input_gate=gate, implementation=implementation)[0][0]
 
 
 def head(model: Model) -> Matrix:

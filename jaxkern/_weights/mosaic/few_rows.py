@@ -12,7 +12,7 @@ A unit of work, usually a block, multiplies one to three tiles (16 rows of a wei
 A sum's order depends on K alone, so its bits do not depend on the other projections, on the number of
 rows, or on the plan. Tiles this thin give even a small weight a block on every SM. No weight is used
 twice, so none need be staged in shared memory: the other warps of the SM hide a warp's waits. Where
-they do not suffice, `queued` stands in for step 1.
+they do not suffice, `queued` stands in for step 1. With a prologue, x comes through `staging`.
 """
 
 import functools
@@ -26,19 +26,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import lane_floats, lanes, launch, roles
+from jaxkern._gpu import cp_async, lane_floats, lanes, launch, roles, warps
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.mosaic import plan as plans
-from jaxkern._weights.mosaic import queued, warp_product
+from jaxkern._weights.mosaic import queued, staging, warp_product
 from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
 from jaxkern._weights.projection import OPERANDS, Projection, finish, result_count, softplus_without_log1p, weights_of
+from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 
-def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionConfig) -> list[jax.Array]:
-    """All results of all projections of `x [M, K]`."""
+def project(
+    x: jax.Array, prologue: Prologue, projections: Sequence[Projection], config: ProjectionConfig
+) -> list[jax.Array]:
+    """All results of all projections of `x [M, K]`. A prologue has to be one that `staging` has no obstacle to."""
     plan = plans.plan(len(x), x.shape[1], projections, config)
     starts = [0, *itertools.accumulate(map(plan.units, projections))]
     names = [[f"result_{i}_{n}" for n in range(result_count(p))] for i, p in enumerate(projections)]
@@ -51,21 +54,25 @@ def project(x: jax.Array, projections: Sequence[Projection], config: ProjectionC
             pl.when((unit >= starts[i]) & (unit < starts[i + 1]))(run)
 
     products = max(plan.tiles(p) * len(weights_of(p)) for p in projections) * plan.panels
+    sums = products + (prologue.norm is not None)
     bits = [w.codec.bits for p in projections for w in weights_of(p) if isinstance(w, QuantizedWeight)]
-    queue = plgpu.SMEM((plan.block_units, queued.scratch_words(len(x), max(bits))), jnp.uint32) if plan.queued else None
+    if plan.queued:
+        words = queued.scratch_words(len(x), max(bits), staging.factor_pieces(len(x), prologue))
+    else:
+        words = len(x) * staging.X_PITCH if prologue else 0
     results = launch.launch(
         "few_row_projections",
         body,
         grid=(pl.cdiv(starts[-1], plan.block_units), plan.passes),
-        inputs={"x": x, "projections": list(projections)},
+        inputs={"x": x, "projections": list(projections), "prologue": prologue or None},
         outputs={
             name: jax.ShapeDtypeStruct((len(x), p.weight.shape[0]), p.dtype)
             for p, own in zip(projections, names, strict=True)
             for name in own
         },
         scratch={
-            "shares": plgpu.SMEM((plan.block_units, products, plan.warpgroups, warp_product.SHARE), jnp.float32),
-            "queue": queue,
+            "shares": plgpu.SMEM((plan.block_units, sums, plan.warpgroups, warp_product.SHARE), jnp.float32),
+            "queue": plgpu.SMEM((plan.block_units * plan.warpgroups, words), jnp.uint32) if words else None,
             "summed": plgpu.Barrier(num_arrivals=plan.warpgroups, num_barriers=plan.block_units)
             if plan.warpgroups > 1
             else None,
@@ -88,15 +95,17 @@ def _block(
     tiles = [unit * plan.tiles(projection) + n for n in range(plan.tiles(projection))]
     operands = [(weight, tile) for tile in tiles for weight in weights]
     own_unit, group = _unit_and_group(plan)
-    shares = [refs.shares.at[own_unit, n, group] for n in range(len(operands) * plan.panels)]
+    products, has_norm = len(operands) * plan.panels, refs.prologue is not None and refs.prologue.norm is not None
+    shares = [refs.shares.at[own_unit, n, group] for n in range(products + has_norm)]
+    stage = refs.prologue and staging.Stage(refs.x, refs.prologue, refs.queue.at[own_unit * plan.warpgroups + group])
     packed = [(weight, tile) for weight, tile in operands if isinstance(weight, QuantizedWeight)]
     if plan.serial_splits:
         _add_splits(plan, refs.x, operands, first_row, shares)
     else:
         if plan.queued and len(packed) == 2:
-            accs = queued.multiply(plan, refs.x, packed, refs.queue.at[own_unit])
+            accs = queued.multiply(plan, refs.x, packed, refs.queue.at[own_unit], stage)
         else:
-            accs = _multiply(plan, refs.x, operands, first_row, group, plan.warpgroups)
+            accs = _multiply(plan, refs.x, operands, first_row, group, plan.warpgroups, stage)
         for share, acc in zip(shares, accs, strict=True):
             share[...] = acc.reshape(-1)
     if plan.warpgroups > 1:
@@ -110,6 +119,10 @@ def _block(
         for (n, tile), panel in outputs[part :: plan.warpgroups]:
             own = range(n * len(weights), (n + 1) * len(weights))
             totals = [warp_product.total(refs.shares.at[own_unit, i * plan.panels + panel]) for i in own]
+            if has_norm:
+                squares = warp_product.total(refs.shares.at[own_unit, products])
+                factor = staging.inverse_root(squares, refs.x.shape[1], refs.prologue.eps)
+                totals = [total * factor for total in totals]
             _finish(projection, totals, out_refs, tile, first_row + panel * PANEL)
 
     for part in range(plan.warpgroups):
@@ -130,13 +143,19 @@ def _add_splits(
 
 
 def _multiply(
-    plan: Plan, x_ref: Any, operands: Sequence[tuple[Weight, jax.Array]], first_row: jax.Array, first: Any, stride: int
+    plan: Plan,
+    x_ref: Any,
+    operands: Sequence[tuple[Weight, jax.Array]],
+    first_row: jax.Array,
+    first: Any,
+    stride: int,
+    stage: staging.Stage | None = None,
 ) -> list[jax.Array]:
     """Each warp's share of the product of every operand, given as a weight and a tile of it, with every panel of x.
 
-    It covers turn `first`, and every `stride`th from there.
+    It covers turn `first`, and every `stride`th from there. With a norm, the warp's share of the squares follows.
     """
-    rows, columns = x_ref.shape
+    (rows, columns), products = x_ref.shape, len(operands) * plan.panels
     warp, lane = lanes.warp_and_lane()
     # Rows and tiles past the end repeat the last one, and their results are dropped.
     x_rows = [jnp.minimum(first_row + panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
@@ -147,11 +166,20 @@ def _multiply(
         block = (n * stride + first) * lanes.WARPS + warp
         cursors = [Cursor(tile, block, lane, columns, columns % SPAN > 0) for tile in tiles]
         blocks = [(weight, at) for (weight, _), at in zip(operands, cursors, strict=True)]
-        return [*waiting, warp_product.accumulate(accs, blocks, x_ref, x_rows)]
+        if not stage:
+            return [*waiting, warp_product.accumulate(accs, blocks, x_ref, x_rows)]
+        sources, exists = stage.sources(n * stride + first)
+        pieces, fetched = [lanes.load(ref, index, 16, exists) for ref, index in sources], warp_product.fetch(blocks)
+        cp_async.hold_order()  # Or the weights' loads could start only once x has come.
+        squares, xs = stage.write(pieces, accs[products:]), stage.read(x_rows)
+        accs = warp_product.multiply(accs[:products], fetched, xs, x_ref.dtype)
+        warps.synchronize()  # Every lane has read x, which the next turn overwrites.
+        return [*waiting, accs + squares]
 
     turns, _ = launch.divide(jnp.int32(pl.cdiv(columns, SPAN) + stride - 1) - first, stride)
-    zeros = [lanes.full(0, jnp.float32, 4)] * (len(operands) * plan.panels)
+    zeros = [lanes.full(0, jnp.float32, 4)] * products + (stage.no_squares() if stage else [])
     splits = lax.fori_loop(0, turns, turn, [zeros] * (plan.splits // stride))
+    splits = [accs[:products] + staging.as_accumulators(accs[products:]) for accs in splits]
     return [functools.reduce(jnp.add, accs) for accs in zip(*splits, strict=True)]
 
 

@@ -3,7 +3,8 @@
 With narrow codes, unpacking takes half as long as loading, and too few warps fit on an SM to hide that. So each warp
 has one tile's codes on their way to shared memory while it multiplies the other's. Its 256 columns of x travel with the
 first tile's codes: a plain load would wait behind them. The scales come to registers a turn ahead. A deeper queue is
-slower. The sums, and their order, are those of the plain loop.
+slower. The sums, and their order, are those of the plain loop. A prologue's factors travel with x, which it then
+rewrites in place.
 """
 
 from collections.abc import Sequence
@@ -18,35 +19,41 @@ from jaxkern._gpu import cp_async, lanes, smem, warps
 from jaxkern._weights.formats import base
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, STEP, STEPS, TILE
+from jaxkern._weights.mosaic import staging
 from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
+from jaxkern._weights.mosaic.staging import PIECE, X_PITCH, Stage
 from jaxkern._weights.weight import QuantizedWeight
 
-_PIECE = 4 * lanes.THREADS  # The words that a warpgroup copies with one instruction.
-_X_PITCH = _PIECE + STEP // 2  # It puts adjacent rows of x in different banks.
 
-
-def scratch_words(rows: int, bits: int) -> int:
-    """A turn's columns of x, and then the codes of both tiles."""
-    return rows * _X_PITCH + 2 * bits * _PIECE
+def scratch_words(rows: int, bits: int, factor_pieces: int) -> int:
+    """A turn's columns of x, the codes of both tiles, and at the end a prologue's factors."""
+    return rows * X_PITCH + (2 * bits + factor_pieces) * PIECE
 
 
 def multiply(
-    plan: Plan, x_ref: Any, operands: Sequence[tuple[QuantizedWeight, jax.Array]], scratch: Any
+    plan: Plan, x_ref: Any, operands: Sequence[tuple[QuantizedWeight, jax.Array]], scratch: Any, stage: Stage | None
 ) -> list[jax.Array]:
-    """Each warp's share of the product of both tiles, given as a weight and a tile of it, with every panel of x."""
+    """Each warp's share of the product of both tiles, given as a weight and a tile of it, with every panel of x.
+
+    With a norm, its share of the squares follows.
+    """
     (rows, columns), thread = x_ref.shape, lanes.thread_ids()
     warp, lane = lanes.warp_and_lane()
-    turns, weights = pl.cdiv(columns, SPAN), [weight for weight, _ in operands]
+    turns, weights, products = pl.cdiv(columns, SPAN), [weight for weight, _ in operands], 2 * plan.panels
     # Rows and tiles past the end repeat the last one, and their results are dropped.
     tiles = [lanes.full(jnp.minimum(tile, pl.cdiv(w.shape[0], TILE) - 1), jnp.int32) for w, tile in operands]
     x_rows = [jnp.minimum(panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
-    x_words = [row * _X_PITCH + warp * (BLOCK // 2) + (lane & 3) * 4 for row in x_rows]
+    x_words = [row * X_PITCH + warp * (BLOCK // 2) + (lane & 3) * 4 for row in x_rows]
 
     def place(own: jax.Array, words: int) -> smem.Place:
         return smem.address(scratch) + own * 4, 4 * words
 
     def code_place(which: int, word: int) -> smem.Place:
-        return place(thread * 4, rows * _X_PITCH + (which * weights[0].codec.bits + word) * _PIECE)
+        return place(thread * 4, rows * X_PITCH + (which * weights[0].codec.bits + word) * PIECE)
+
+    def source_places(prologue: Any) -> list[smem.Place]:
+        factors = range(scratch.shape[0] - staging.factor_pieces(rows, prologue) * PIECE, scratch.shape[0], PIECE)
+        return [place(thread * 4, word) for word in (*range(0, rows * X_PITCH, X_PITCH), *factors)]
 
     def start(which: int, n: jax.Array | int) -> None:
         """A turn past the last one copies zeros."""
@@ -54,11 +61,15 @@ def multiply(
         for word, (index, step) in enumerate(base.code_chunks(weights[which].codec.bits, at)):
             exists = at.column < columns - (step * STEP if columns % BLOCK else 0)
             cp_async.copy(weights[which].arrays[0], index, scratch, code_place(which, word), 16, exists, fill=True)
-        for row in range(rows if which == 0 else 0):
+        if stage and which == 0:
+            sources, exists = stage.sources(n)
+            for (ref, index), target in zip(sources, source_places(stage.prologue), strict=True):
+                cp_async.copy(ref, index, scratch, target, 16, exists, fill=True, l1=True)
+        for row in range(rows if which == 0 and not stage else 0):
             column = n * SPAN + thread * 8
             index = lanes.full(row, jnp.int32), column, 0
             cp_async.copy(
-                x_ref, index, scratch, place(thread * 4, row * _X_PITCH), 16, column < columns, fill=True, l1=True
+                x_ref, index, scratch, place(thread * 4, row * X_PITCH), 16, column < columns, fill=True, l1=True
             )
         cp_async.commit()
 
@@ -73,6 +84,9 @@ def multiply(
             start(1 - which, n + which)
             cp_async.wait(1)
             if which == 0:
+                if stage:
+                    pieces = [smem.load(scratch, source, 16) for source in source_places(stage.prologue)]
+                    accs[products:] = stage.write(pieces, accs[products:])
                 xs = [[smem.load(scratch, place(own, s * STEP // 2), 16) for own in x_words] for s in range(STEPS)]
             words = [smem.load(scratch, code_place(which, word), 16) for word in range(weight.codec.bits)]
             fragments = weight.codec.unpack_shrunk((words, scales[which]), x_ref.dtype)
@@ -86,8 +100,10 @@ def multiply(
 
     scales = [fetch_scales(which, 0) for which in range(2)]
     start(0, 0)
-    zeros = [lanes.full(0, jnp.float32, 4)] * (2 * plan.panels)
+    zeros = [lanes.full(0, jnp.float32, 4)] * products + (stage.no_squares() if stage else [])
     _, splits = lax.fori_loop(0, turns, turn, (scales, [zeros] * plan.splits))
     cp_async.wait(0)
     factors = [weight.codec.shrinkage(x_ref.dtype) for weight in weights for _ in range(plan.panels)]
-    return [sum(rest, first) * factor for factor, first, *rest in zip(factors, *splits, strict=True)]
+    sums = zip(factors, *(accs[:products] for accs in splits), strict=True)
+    squares = zip(*(staging.as_accumulators(accs[products:]) for accs in splits), strict=True)
+    return [sum(rest, first) * factor for factor, first, *rest in sums] + [sum(rest, first) for first, *rest in squares]

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, lanes, warps
-from jaxkern._weights.formats.base import Cursor
+from jaxkern._weights.formats.base import Cursor, Format
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
 from jaxkern._weights.weight import Weight, stored
 
@@ -31,16 +31,27 @@ def accumulate(
     The cursors differ only in their tiles. A panel is given as the row that each thread reads.
     `eager` starts every load before any arithmetic. Left to itself, ptxas saves registers by starting some late.
     """
-    formats, at = [stored(weight) for weight, _ in blocks], blocks[0][1]
-    fetched = [codec.fetch(refs, own) for (codec, refs), (_, own) in zip(formats, blocks, strict=True)]
+    fetched, at = fetch(blocks), blocks[0][1]
     column = at.column
     xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, at.has_step(s)) for row in x_rows] for s in range(STEPS)]
     if eager:
         cp_async.hold_order()
-    fragments = [codec.unpack(held, x_ref.dtype) for (codec, _), held in zip(formats, fetched, strict=True)]
+    return multiply(accs, fetched, xs, x_ref.dtype)
+
+
+def fetch(blocks: Sequence[tuple[Weight, Cursor]]) -> list[tuple[Format, Any]]:
+    """Starts the loads of each weight's block."""
+    return [(codec, codec.fetch(refs, at)) for weight, at in blocks for codec, refs in [stored(weight)]]
+
+
+def multiply(
+    accs: Sequence[jax.Array], fetched: Sequence[tuple[Format, Any]], xs: Sequence[Sequence[jax.Array]], dtype: Any
+) -> list[jax.Array]:
+    """The arithmetic of `accumulate`, given each step's operand for each panel."""
+    fragments = [codec.unpack(held, dtype) for codec, held in fetched]
     for x, *weights in zip(xs, *fragments, strict=True):
         operands = zip(accs, itertools.product(weights, x), strict=True)
-        accs = [warps.mma(acc, top, bottom, panel, x_ref.dtype) for acc, ((top, bottom), panel) in operands]
+        accs = [warps.mma(acc, top, bottom, panel, dtype) for acc, ((top, bottom), panel) in operands]
     return list(accs)
 
 
