@@ -33,7 +33,7 @@ class Projection:
 
     Attributes:
         weight, up: `[N, K]`, each a `QuantizedWeight`, a `LoraWeight` or a dense array.
-        dtype: of the results; by default that of `x`. Until they are stored, they are float32.
+        dtype: of the results; by default that of `x`. The epilogue works in float32.
     """
 
     weight: AnyWeight

@@ -1,12 +1,14 @@
 import functools
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxkern import Projection, ProjectionConfig, fused_projections
+import jaxkern
+from jaxkern import LoraWeight, Projection, ProjectionConfig, fused_projections
 from jaxkern._common import device
 from jaxkern._weights import samples
 from reference import projections as reference
@@ -120,6 +122,51 @@ def test_gradients(implementation, formats, config):
 
     want = gradients(expected, dense, *upcast((x, dense[2], extra)))
     assert_close(gradients(fused, w, x, w[2], extra), want, limit(x.dtype, gradient=True))
+
+
+def products(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            yield {x.aval.dtype.name for x in equation.invars}
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from products(inner)
+
+
+@pytest.mark.parametrize("form", ["xla", "mosaic"])
+def test_no_product_of_the_backward_pass_has_a_float32_factor(form):
+    (w, _), x, extra = weights(LIGHT), normal(0, 200, K), operands((200,))
+    adapted = LoraWeight(w[1], normal(6, 2, K), normal(7, SIZES[1], 2))
+
+    def loss(x, w):
+        results = fused_projections(x, [*layer(w, **extra), Projection(w[0], adapted)], implementation=form)
+        return sum(y.astype(jnp.float32).sum() for y in jax.tree.leaves(results))
+
+    with jaxkern.target("H100"):
+        found = list(products(jax.make_jaxpr(jax.grad(loss, (0, 1), allow_int=True))(x, w).jaxpr))
+    assert len(found) > 16 and set().union(*found) == {"bfloat16"}
+
+
+def test_derivatives_of_a_float32_result():
+    """Forward and second derivatives pass through its rule too. A float16 one takes cotangents below its range."""
+    x, w = normal(0, 3, K), normal(1, 8, K)
+    ours = lambda x, w: fused_projections(x, [Projection(w, dtype=jnp.float32)], implementation="xla")[0]
+
+    def derivatives(f, x, w):
+        gradient = jax.grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1))
+        return jax.jit(lambda *args: jax.jvp(gradient, args, (x[::-1], w[::-1])))(x, w)
+
+    assert_close(
+        derivatives(ours, x, w), derivatives(reference.project, *upcast((x, w))), limit(x.dtype, gradient=True)
+    )
+    x, w = x.astype(np.float16), (upcast(w) * 1e4).astype(np.float16)
+    got = jax.jit(jax.grad(lambda x: 1e-8 * ours(x, w).sum()))(x)
+    assert_close(got[0], 1e-8 * upcast(w).sum(0), limit(x.dtype, gradient=True))
+
+
+def test_many_rows_in_xla():
+    (w, dense), x, extra = weights(LIGHT), normal(0, 20, K), operands((20,))
+    got = fused_projections(x, layer(w, **extra), implementation="xla")
+    assert_close(got, jax.jit(expected)(upcast(x), dense, **upcast(extra)), limit(x.dtype))
 
 
 def test_bare_weights_and_none_at_all():

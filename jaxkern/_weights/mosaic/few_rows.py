@@ -172,7 +172,7 @@ def _multiply(
         pieces, fetched = [lanes.load(ref, index, 16, exists) for ref, index in sources], warp_product.fetch(blocks)
         cp_async.hold_order()  # Or the weights' loads could start only once x has come.
         squares, xs = stage.write(pieces, accs[products:]), stage.read(x_rows)
-        accs = warp_product.multiply(accs[:products], fetched, xs, x_ref.dtype)
+        accs = warp_product.multiply(*fetched, accs[:products], xs, x_ref.dtype)
         warps.synchronize()  # Every lane has read x, which the next turn overwrites.
         return [*waiting, accs + squares]
 

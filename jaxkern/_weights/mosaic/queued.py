@@ -19,7 +19,7 @@ from jaxkern._gpu import cp_async, lanes, smem, warps
 from jaxkern._weights.formats import base
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import BLOCK, STEP, STEPS, TILE
-from jaxkern._weights.mosaic import staging
+from jaxkern._weights.mosaic import staging, warp_product
 from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
 from jaxkern._weights.mosaic.staging import PIECE, X_PITCH, Stage
 from jaxkern._weights.weight import QuantizedWeight
@@ -89,10 +89,8 @@ def multiply(
                     accs[products:] = stage.write(pieces, accs[products:])
                 xs = [[smem.load(scratch, place(own, s * STEP // 2), 16) for own in x_words] for s in range(STEPS)]
             words = [smem.load(scratch, code_place(which, word), 16) for word in range(weight.codec.bits)]
-            fragments = weight.codec.unpack_shrunk((words, scales[which]), x_ref.dtype)
-            for x, (top, bottom) in zip(xs, fragments, strict=True):
-                for i, panel in enumerate(x, which * plan.panels):
-                    accs[i] = warps.mma(accs[i], top, bottom, panel, x_ref.dtype)
+            held, own = [(words, scales[which])], slice(which * plan.panels, (which + 1) * plan.panels)
+            accs[own] = warp_product.multiply((weight.codec,), held, accs[own], xs, x_ref.dtype, shrunk=True)
             if which == 0:
                 warps.synchronize()  # Every lane has read x, which the next copies overwrite.
                 cp_async.hold_order()

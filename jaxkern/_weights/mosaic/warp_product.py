@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import cp_async, lanes, warps
+from jaxkern._gpu import cp_async, lanes, launch, warps
 from jaxkern._weights.formats.base import Cursor, Format
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
 from jaxkern._weights.weight import Weight, stored
@@ -36,20 +36,28 @@ def accumulate(
     xs = [[lanes.load(x_ref, (row, column, s * STEP), 16, at.has_step(s)) for row in x_rows] for s in range(STEPS)]
     if eager:
         cp_async.hold_order()
-    return multiply(accs, fetched, xs, x_ref.dtype)
+    return multiply(*fetched, accs, xs, x_ref.dtype)
 
 
-def fetch(blocks: Sequence[tuple[Weight, Cursor]]) -> list[tuple[Format, Any]]:
-    """Starts the loads of each weight's block."""
-    return [(codec, codec.fetch(refs, at)) for weight, at in blocks for codec, refs in [stored(weight)]]
+def fetch(blocks: Sequence[tuple[Weight, Cursor]]) -> tuple[tuple[Format, ...], list[Any]]:
+    """Starts the loads of each weight's block. Returns the formats, and what each will unpack."""
+    formats = [stored(weight) for weight, _ in blocks]
+    held = [codec.fetch(refs, at) for (codec, refs), (_, at) in zip(formats, blocks, strict=True)]
+    return tuple(codec for codec, _ in formats), held
 
 
+@launch.traced_once("codecs", "dtype", "shrunk")
 def multiply(
-    accs: Sequence[jax.Array], fetched: Sequence[tuple[Format, Any]], xs: Sequence[Sequence[jax.Array]], dtype: Any
+    codecs: tuple[Any, ...],
+    held: Sequence[Any],
+    accs: Sequence[jax.Array],
+    xs: Sequence,
+    dtype: Any,
+    shrunk: bool = False,
 ) -> list[jax.Array]:
-    """The arithmetic of `accumulate`, given each step's operand for each panel."""
-    fragments = [codec.unpack(held, dtype) for codec, held in fetched]
-    for x, *weights in zip(xs, *fragments, strict=True):
+    """The arithmetic of `accumulate`, given each step's operand for each panel. `shrunk` picks `unpack_shrunk`."""
+    unpackers = [codec.unpack_shrunk if shrunk else codec.unpack for codec in codecs]
+    for x, *weights in zip(xs, *(unpack(own, dtype) for unpack, own in zip(unpackers, held, strict=True)), strict=True):
         operands = zip(accs, itertools.product(weights, x), strict=True)
         accs = [warps.mma(acc, top, bottom, panel, dtype) for acc, ((top, bottom), panel) in operands]
     return list(accs)
