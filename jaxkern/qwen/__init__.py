@@ -5,7 +5,7 @@
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.generation import generate, stream
 from jaxkern.qwen.loading import load
-from jaxkern.qwen.model import MLP, Attention, Layer, Model, MoE, init
+from jaxkern.qwen.model import MLP, Attention, Layer, Model, MoE, init, with_moba
 from jaxkern.qwen.presets import PRESETS
 from jaxkern.qwen.saving import save
 from jaxkern.qwen.serving import State, step
@@ -32,4 +32,5 @@ __all__ = [
     "save",
     "step",
     "stream",
+    "with_moba",
 ]

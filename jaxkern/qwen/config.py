@@ -38,6 +38,7 @@ _DEFAULT_SIZES = {
     "max_position_embeddings": 32768,
 }
 _EXPERT_SIZES = "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"
+_MOBA_SIZES = "moba_block_size", "moba_top_k"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Config:
     """A text model's settings. It is hashable, and its fields have the names and meanings of transformers' own.
 
     The exceptions are `rotary_dim`, the rotated channels of a head; `yarn`; and `mlp_only_layers`, which lists every
-    layer that has no experts. A size that the model has no use for is 0.
+    layer that has no experts. A size that the model has no use for is 0. `moba_block_size` and `moba_top_k` are this
+    library's own: see `with_moba`.
     """
 
     model_type: str
@@ -86,6 +88,8 @@ class Config:
     max_position_embeddings: int
     tie_word_embeddings: bool
     eos_token_id: tuple[int, ...]
+    moba_block_size: int = 0
+    moba_top_k: int = 0
 
     @classmethod
     def from_dict(cls, whole: Mapping[str, Any]) -> Self:
@@ -101,6 +105,8 @@ class Config:
         sizes = {key: found.integer(key) for key in _SIZES}
         sizes |= {key: found.integer(key, default) for key, default in _DEFAULT_SIZES.items()}
         sizes |= {key: found.integer(key) if len(dense) < len(layer_types) else 0 for key in _EXPERT_SIZES}
+        if any(found.get(key, 0) for key in _MOBA_SIZES):
+            sizes |= {key: found.integer(key) for key in _MOBA_SIZES}
         sizes["intermediate_size"] = found.integer("intermediate_size") if dense else 0
         for more, fewer in _GROUPED_HEADS.items():
             if sizes[more] % sizes[fewer]:
@@ -138,6 +144,10 @@ class Config:
         used = {key: list(x) if isinstance(x, tuple) else x for key, x in fields.items() if x or isinstance(x, bool)}
         layers, architecture = len(self.layer_types), ARCHITECTURES[self.model_type]
         return {"architectures": [architecture], **used, "num_hidden_layers": layers, "rope_parameters": rope}
+
+    def moba(self) -> dict[str, Any]:
+        """The options that the attention layers give to MoBA; none if they are dense."""
+        return {"block_size": self.moba_block_size, "top_k": self.moba_top_k} if self.moba_top_k else {}
 
     def inv_freq(self) -> np.ndarray:
         """The angle by which each rotary pair turns from one position to the next."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxkern.qwen.model import Model
 from jaxkern.qwen.serving import State, step
 
 PAGE_SIZE = 64
-MIN_PAGES = 16  # For each prompt. Up to this many, prompts of all lengths share their compiled programs.
+MIN_TOKENS = 1024  # For each prompt. Up to this many, prompts of all lengths share their compiled programs.
 CACHE_FORMATS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -89,8 +90,9 @@ def stream(
     def calls(live: np.ndarray) -> Iterator[tuple[Array, int]]:
         """Each call's tokens, `[steps, prompts]`, and how many of those steps count. Only `live` prompts decode."""
         lengths, ahead = np.array([len(row) for row in rows]), np.arange(steps)[:, None]
-        table, pages = _page_table(lengths + max_tokens)
-        state = State.create(model, len(rows), pages, PAGE_SIZE, k_format=kv_format or CACHE_FORMATS[model.dtype])
+        page_size = math.gcd(PAGE_SIZE, config.moba_block_size)
+        table, pages = _page_table(lengths + max_tokens, page_size)
+        state = State.create(model, len(rows), pages, page_size, k_format=kv_format or CACHE_FORMATS[model.dtype])
         tokens = jnp.zeros(len(rows), jnp.int32)
         for chunk, bounds, seen in _chunks(rows, chunk_size):
             after, state = _prefill(implementation, model, state, table, sampling, chunk, bounds, seen)
@@ -125,10 +127,10 @@ def _prompt(name: str, prompt: Any, vocabulary: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def _page_table(lengths: np.ndarray) -> tuple[Array, int]:
+def _page_table(lengths: np.ndarray, page_size: int) -> tuple[Array, int]:
     """Pages for sequences of these lengths, and the pool's size. Sizes go up in powers of two, since each compiles."""
-    needed = -(-lengths // PAGE_SIZE)
-    rounded = lambda pages: max(MIN_PAGES, 1 << (int(pages) - 1).bit_length())
+    needed = -(-lengths // page_size)
+    rounded = lambda pages: max(MIN_TOKENS // page_size, 1 << (int(pages) - 1).bit_length())
     entries = np.arange(rounded(needed.max()))
     table = np.where(entries < needed[:, None], (needed.cumsum() - needed)[:, None] + entries, -1)
     return jnp.asarray(table.astype(np.int32)), len(lengths) * rounded(-(-needed.sum() // len(lengths)))

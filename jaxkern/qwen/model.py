@@ -116,6 +116,20 @@ class Model:
         return f"Model({self.config.model_type}, {len(self.layers)} layers of {self.config.hidden_size}, {self.dtype})"
 
 
+def with_moba(model: Model, *, block_size: int | None = None, top_k: int | None) -> Model:
+    """The same weights, with every attention layer run as MoBA. It is part of the config, which `save` keeps.
+
+    Args:
+        block_size: keys in a block. To serve the model, it has to be a multiple of the cache's page size.
+        top_k: earlier blocks for each query, not counting its own. `None` makes the layers dense again.
+    """
+    config = checks.instance("model", model, Model).config
+    size, picks = (
+        (0, 0) if top_k is None else (checks.integer("block_size", block_size), checks.integer("top_k", top_k))
+    )
+    return dataclasses.replace(model, config=dataclasses.replace(config, moba_block_size=size, moba_top_k=picks))
+
+
 def dtype_name(dtype: DTypeLike) -> str:
     return checks.float_dtype("dtype", jnp.dtype(jax.dtypes.canonicalize_dtype(dtype))).name
 

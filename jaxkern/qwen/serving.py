@@ -39,13 +39,18 @@ class State:
         k_format: str = "bf16",
         v_format: str | None = None,
     ) -> Self:
-        """Zeros, with their heads sharded as the model's are. The formats are those of `PagedKVCache.create`."""
+        """Zeros, with their heads sharded as the model's are.
+
+        The formats are those of `PagedKVCache.create`. The caches of a model that runs MoBA hold their `key_means`.
+        """
         config, slots = checks.instance("model", model, Model).config, checks.integer("num_slots", num_slots)
         shape = num_pages, page_size, config.num_key_value_heads, config.head_dim
+        if config.moba() and (size := config.moba_block_size) % checks.integer("page_size", page_size):
+            raise ValueError(f"page_size is {page_size}; it should divide the model's MoBA block size, {size}")
 
         def pool(layer: Layer) -> Any:
             if isinstance(layer.mixer, Attention):
-                return PagedKVCache.create(*shape, k_format=k_format, v_format=v_format)
+                return PagedKVCache.create(*shape, k_format=k_format, v_format=v_format, key_means=bool(config.moba()))
             return GatedDeltaNetState.zeros(layer.mixer, slots, model.dtype)
 
         return cls(tuple(sharding.place_pool(layer.mixer, pool(layer)) for layer in model.layers))
@@ -112,9 +117,13 @@ def step(
     lengths = jnp.where(live, lengths, 0)
 
     def attend(cache: PagedKVCache, q: Array, k: Array, v: Array) -> tuple[Array, PagedKVCache]:
-        cache = jaxkern.append_kv(cache, k, v, jaxkern.kv_slots(cache, table, sequences, positions))
+        places = jaxkern.kv_slots(cache, table, sequences, positions)
+        # Only quantised formats have a kernel to append them, so it cannot be asked for by name.
+        appender: Any = "xla" if layers.mosaic_or_xla(implementation) == "xla" else None
+        cache = jaxkern.append_kv(cache, k, v, places, implementation=appender)
+        softmax: Any = jaxkern.paged_moba_attention if config.moba() else jaxkern.paged_attention
         options: dict[str, Any] = {"cu_q_lens": bounds, "max_q_len": max_seqlen, "implementation": implementation}
-        return jaxkern.paged_attention(q, cache, table, lengths, **options), cache
+        return softmax(q, cache, table, lengths, **config.moba(), **options), cache
 
     x, new = layers.embed(model, jnp.where(sequences < 0, -1, tokens)), []
     pool: Any

@@ -98,7 +98,8 @@ def run_layer(
     layer = sharding.gather_for(x, layer)
     sharding.refuse_fsdp(layer.mixer)
     if isinstance(layer.mixer, Attention):
-        attend = lambda *qkv: (jaxkern.attention(*qkv, segment_ids=ids, implementation=implementation), None)
+        softmax: Any = jaxkern.moba_attention if config.moba() else jaxkern.attention
+        attend = lambda *qkv: (softmax(*qkv, **config.moba(), segment_ids=ids, implementation=implementation), None)
         x, _ = layers.attention(config, layer.mixer, x, positions, attend, implementation)
     else:
         x, _ = jaxkern.gated_delta_net(layer.mixer, x, segment_ids=ids, implementation=implementation)

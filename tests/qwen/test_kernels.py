@@ -55,9 +55,19 @@ def test_generate_follows_the_likeliest_tokens():
     assert np.all(scores[np.arange(50), new] > scores.max(-1) - 0.1)
 
 
+@pytest.mark.gpu
+def test_moba_decodes_as_it_trains():
+    model = qwen.with_moba(qwen.init(jax.random.key(0), DENSE), block_size=64, top_k=1)
+    (new,) = qwen.generate(model, [TOKENS[0, :150]], max_tokens=50, chunk_size=128)
+    scores = np.asarray(cases.logits(model, np.array([*TOKENS[0, :150], *new])))[149:-1]
+    # Rounding can change a pick between two blocks whose gates are close.
+    assert np.mean(scores[np.arange(50), new] > scores.max(-1) - 0.1) > 0.9
+
+
 @pytest.mark.offline
-def test_decode_steps_are_in_place():
-    model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), DENSE))
+@pytest.mark.parametrize("moba", [{}, cases.slow({"moba_block_size": 128, "moba_top_k": 2})])
+def test_decode_steps_are_in_place(moba):
+    model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), DENSE | moba))
     state = jax.eval_shape(lambda: qwen.State.create(model, 4096, 1024))
     table, tokens, kv_lens = (offline.array(*shape, dtype="int32") for shape in ((4, 16), (4,), (8, 4)))
     decode = functools.partial(generation._decode.__wrapped__, None)
