@@ -57,7 +57,7 @@ def gated_delta_net(
     params = _params(shapes, params)
     x = shapes.floats("x", x, "*B T hidden")
     if state is not None:
-        state = _state(shapes, "state", state, "*B", x)
+        state = _state(shapes, "state", state, "*B", x, delta_rule.pool_dtypes(x)[:1])
     if segment_ids is not None:
         check = shapes.segment_ids if axis_name is None else shapes.integers  # Devices have to agree on the numbers.
         segment_ids = jnp.asarray(check("segment_ids", segment_ids, "*B T"))
@@ -85,12 +85,12 @@ def ragged_gated_delta_net(
 ) -> tuple[Array, GatedDeltaNetState]:
     """`gated_delta_net` for serving: sequences of any lengths, each continuing a state in a pool.
 
-    Donate `pool` to the enclosing `jax.jit` and it is updated in place. Only `implementation="xla"` has gradients.
-    The indices and `max_seqlen` mean what they do for `ragged_gated_delta_rule`.
+    Donate `pool` to the enclosing `jax.jit` and it is updated in place. The indices, `max_seqlen` and the gradients
+    are as for `ragged_gated_delta_rule`.
 
     Args:
         x: `[N, hidden]`, the tokens of all sequences, end to end.
-        pool: a state whose one batch axis counts the slots.
+        pool: a state whose one batch axis counts the slots. Its `delta` may be bfloat16 or float16.
         cu_seqlens: `[S + 1]`. Sequence `i` is tokens `cu_seqlens[i]:cu_seqlens[i + 1]`.
         slots: `[S]`, the state that each sequence continues and replaces. A slot outside the pool skips the sequence.
         read_slots: `[S]`, slots to start from instead; outside the pool means a zero state.
@@ -103,7 +103,7 @@ def ragged_gated_delta_net(
     shapes = checks.Shapes()
     params = _params(shapes, params)
     x = shapes.floats("x", x, "N hidden")
-    pool = _state(shapes, "pool", pool, "slots", x)
+    pool = _state(shapes, "pool", pool, "slots", x, delta_rule.pool_dtypes(x))
     indices = delta_rule.ragged_indices(shapes, cu_seqlens, read_slots, slots, save_slots)
     longest = len(x) if max_seqlen is None else min(len(x), checks.integer("max_seqlen", max_seqlen))
     options = _options("ragged_gated_delta_net", shapes, x, residual, implementation)
@@ -149,7 +149,7 @@ def _params(shapes: checks.Shapes, params: Any) -> GatedDeltaNetParams:
     return dataclasses.replace(params, tiled_out=checks.flag("params.tiled_out", params.tiled_out), **fields)
 
 
-def _state(shapes: checks.Shapes, name: str, state: Any, lead: str, x: Array) -> GatedDeltaNetState:
+def _state(shapes: checks.Shapes, name: str, state: Any, lead: str, x: Array, dtypes: tuple) -> GatedDeltaNetState:
     state = checks.instance(name, state, GatedDeltaNetState)
     wide = jnp.promote_types(x.dtype, jnp.float32).name
     exact = tuple(dict.fromkeys((x.dtype.name, wide)))  # Any other would round the inputs that it keeps.
@@ -157,11 +157,11 @@ def _state(shapes: checks.Shapes, name: str, state: Any, lead: str, x: Array) ->
         shapes.floats(f"{name}.{part}_conv", old, f"{lead} {shapes['width'] - 1} {heads}", exact)
         for part, old, heads in zip("qkv", layer.convolutions(state), ("Hk K", "Hk K", "Hv V"), strict=True)
     )
-    return GatedDeltaNetState(q, k, v, shapes.floats(f"{name}.delta", state.delta, f"{lead} Hv K V", (wide,)))
+    return GatedDeltaNetState(q, k, v, shapes.floats(f"{name}.delta", state.delta, f"{lead} Hv K V", dtypes))
 
 
 def _options(name: str, shapes: checks.Shapes, x: Array, residual: bool, implementation: Any) -> layer.Options:
-    shared = dispatch.needs_16_bits("x", x), delta_rule.too_wide(max(shapes["K"], shapes["V"]))
+    shared = dispatch.needs_16_bits("x", x), delta_rule.too_wide(shapes["K"], shapes["V"])
     obstacles = list(shared)
     for what, size in (("the hidden size", shapes["hidden"]), ("Hv·V", shapes["Hv"] * shapes["V"])):
         obstacles.append(f"{what} is {size}, and the kernels need a multiple of 8" if size % 8 else None)

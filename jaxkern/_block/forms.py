@@ -16,6 +16,7 @@ from jaxkern._common import dispatch, transforms
 from jaxkern._common.dispatch import Choice
 from jaxkern._common.layout import Layout, place
 from jaxkern._common.masking import only
+from jaxkern._delta_rule.sequences import live_and_starts
 
 # For `jax.checkpoint_policies.save_only_these_names`: the results of the convolution's and the gated norm's kernels.
 GATED_DELTA_NET_RESIDUALS = "jaxkern_gated_delta_net_residuals"
@@ -31,8 +32,9 @@ _JOIN_ROWS = _layout({**_JOIN, "state": _HEADS, "segment_ids": "B ."}, (_HEADS, 
 _JOIN_POOL = _layout({**_JOIN, "pool": _POOL, **_INDICES}, (_HEADS, _POOL))
 _STEP = {"qkv": _HEADS, "gates": "B . h", "taps": _TAPS, "decay": "h"}
 _STEP_ROWS = _layout({**_STEP, "state": _HEADS}, (_HEADS, "B . h", _HEADS), differentiable=(*_STEP, "state"))
-_STEP_POOL = _layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL))
-_NORM = _layout({"x": "B . .", "input_norm": ".", "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."))
+_STEP_POOL = _layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL), differentiable=(*_STEP, "pool"))
+_INPUT = {"x": "B . .", "input_norm": "."}
+_NORM = _layout({**_INPUT, "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."), differentiable=tuple(_INPUT))
 _GATED_NORM = _layout({"out": _HEADS, "z": _HEADS, "out_norm": "."}, (_HEADS,), differentiable=("out", "z", "out_norm"))
 _ADD = Layout({"product": "B . n", "x": "B . n", "segment_ids": "B ."}, ("B . n",))
 
@@ -57,7 +59,7 @@ def _hidden_size_falls_back(choice: Choice, part: str, x: Array, most: int | Non
 def _either(
     choice: Choice, part: str, kernel: Callable[..., tuple], form: Callable[..., tuple], layout: Layout, *args: Any
 ) -> tuple:
-    """Runs the chosen one. The kernel gets the form's gradient if the layout's first arguments are differentiable."""
+    """Runs the chosen one. The kernel gets the form's gradient, for the layout's first arguments."""
 
     def forward(*args: Any, keep: bool) -> tuple:
         return kernel(*args)
@@ -67,13 +69,8 @@ def _either(
         varied, given = len(layout.differentiable), len(layout.inputs)
         return jax.vjp(lambda *xs: form(*xs, *args[varied:given]), *args[:varied])[1](args[given:])
 
-    if layout.differentiable:
-        kernels = functools.partial(transforms.kernel_with_vjp, forward, backward, name=GATED_DELTA_NET_RESIDUALS)
-    else:
-        kernels = functools.partial(transforms.kernel, kernel, name=choice.operation)
-    return dispatch.run(
-        choice, functools.partial(kernels, layout), functools.partial(transforms.portable, form, layout), *args
-    )
+    kernels = functools.partial(transforms.kernel_with_vjp, forward, backward, layout, name=GATED_DELTA_NET_RESIDUALS)
+    return dispatch.run(choice, kernels, functools.partial(transforms.portable, form, layout), *args)
 
 
 def _convolve_xla(xs: Parts, taps: Parts, starts: Array | None) -> tuple[Parts]:
@@ -148,7 +145,7 @@ def mix_pool(
     indices: tuple,
 ) -> tuple[Parts, Parts, Parts]:
     """`mix_rows` for a ragged batch. `indices` are `cu_seqlens`, `read_slots`, `slots` and `save_slots`."""
-    starts = lambda offsets, _, slots, __: xla.live_and_starts(len(xs[0]), len(pools[0]), offsets, slots)[1]
+    starts = lambda offsets, _, slots, __: live_and_starts(len(xs[0]), len(pools[0]), offsets, slots)[1]
     if longest > STEP_TOKENS:
         no_kernel(choice, "gates", _FOR_STEPS)
         outs = _convolve(choice, xs, taps, starts(*indices))
@@ -172,7 +169,7 @@ def norm_live(
     """`x [N, hidden]` with zeros for the tokens of no sequence, and its norm. The pool has `count` slots."""
 
     def form(x: Array, weight: Array | None, offsets: Array, slots: Array) -> tuple[Array, Array]:
-        x = only(jax.vmap(functools.partial(xla.live_and_starts, x.shape[1], count))(offsets, slots)[0], x)
+        x = only(jax.vmap(functools.partial(live_and_starts, x.shape[1], count))(offsets, slots)[0], x)
         return x, x if weight is None else xla.rms_norm(x, weight, eps).astype(x.dtype)
 
     def kernel(x: Array, *rest: Any) -> tuple:

@@ -148,7 +148,7 @@ class GatedDeltaNetState:
     Attributes:
         q_conv, k_conv: `[B, width − 1, Hk, K]`, the convolution's last inputs, oldest first.
         v_conv: `[B, width − 1, Hv, V]`.
-        delta: `[B, Hv, K, V]` float32, the delta rule's state.
+        delta: `[B, Hv, K, V]` float32, the delta rule's state. In a pool it may be bfloat16 or float16.
     """
 
     q_conv: Array
@@ -159,16 +159,26 @@ class GatedDeltaNetState:
     @classmethod
     @promotion.standard
     def zeros(
-        cls, params: GatedDeltaNetParams, batch_shape: int | Sequence[int] = (), dtype: DTypeLike = jnp.float32
+        cls,
+        params: GatedDeltaNetParams,
+        batch_shape: int | Sequence[int] = (),
+        dtype: DTypeLike = jnp.float32,
+        *,
+        delta_dtype: DTypeLike | None = None,
     ) -> Self:
-        """The state before any token. `dtype` is that of the convolution's inputs: that of `x`, or a wider one."""
+        """The state before any token.
+
+        `dtype` is that of the convolution's inputs: that of `x`, or a wider one. `delta_dtype` is float32 by default,
+        and for a pool may be bfloat16 or float16.
+        """
         params = checks.instance("params", params, GatedDeltaNetParams)
         sizes = batch_shape if isinstance(batch_shape, Sequence) else (batch_shape,)
         batch, dtype = tuple(checks.integer("batch_shape", size, 0) for size in sizes), _float(dtype)
         taps = (w.shape[-3:] for w in (params.q_conv, params.k_conv, params.v_conv))
         q, k, v = (jnp.zeros((*batch, width - 1, heads, size), dtype) for width, heads, size in taps)
         shape = (*batch, v.shape[-2], k.shape[-1], v.shape[-1])
-        return cls(q, k, v, jnp.zeros(shape, jnp.promote_types(dtype, jnp.float32)))
+        wide = jnp.promote_types(dtype, jnp.float32)
+        return cls(q, k, v, jnp.zeros(shape, wide if delta_dtype is None else _float(delta_dtype, "delta_dtype")))
 
 
 def _spec(weight: AnyWeight, spec: Any) -> Any:
@@ -182,5 +192,5 @@ def _spec(weight: AnyWeight, spec: Any) -> Any:
     return spec
 
 
-def _float(dtype: DTypeLike) -> jnp.dtype:
-    return checks.float_dtype("dtype", jax.dtypes.canonicalize_dtype(dtype))
+def _float(dtype: DTypeLike, name: str = "dtype") -> jnp.dtype:
+    return checks.float_dtype(name, jax.dtypes.canonicalize_dtype(dtype))

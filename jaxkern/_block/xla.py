@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern._common.masking import only
+from jaxkern._delta_rule.sequences import extents
 
 type Parts = tuple[Array, ...]  # One array for each of Q, K and V.
 _OUTPUT_GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
@@ -121,27 +122,13 @@ def join_rows(outs: Parts, xs: Parts, taps: Parts, history: Parts | None, ids: A
     return outs, tuple(last_inputs(x, old, ids) for x, old in zip(xs, history, strict=True))
 
 
-def _sequences(tokens: int, count: int, cu_seqlens: Array, slots: Array) -> tuple[Array, Array]:
-    """Each sequence's start and length. One that is skipped is empty, and an empty one starts past the last token."""
-    offsets = cu_seqlens.clip(0, tokens)
-    length = jnp.where((slots >= 0) & (slots < count), jnp.diff(offsets).clip(0), 0)
-    return jnp.where(length > 0, offsets[:-1], tokens), length
-
-
-def live_and_starts(tokens: int, count: int, cu_seqlens: Array, slots: Array) -> tuple[Array, Array]:
-    """Which tokens belong to a sequence with one of the `count` slots, and which begin one."""
-    start, length = _sequences(tokens, count, cu_seqlens, slots)
-    ends = jnp.zeros(tokens, jnp.int32).at[start].max(start + length, mode="drop")
-    return jnp.arange(tokens) < lax.cummax(ends), ends > 0
-
-
 def join_pool(
     out: Array, x: Array, taps: Array, pool: Array, cu_seqlens: Array, reads: Array, writes: Array, saves: Array | None
 ) -> tuple[Array, Array]:
     """`join_rows` for one part of one ragged batch, whose histories are in `pool [slots, width − 1, H, D]`."""
     tokens, count = len(x), len(pool)
     inside = lambda slot: (slot >= 0) & (slot < count)
-    start, length = _sequences(tokens, count, cu_seqlens, writes)
+    start, length = extents(tokens, count, cu_seqlens, writes)
     history = only(inside(reads) & (length > 0), pool[reads.clip(0, count - 1)])
     if saves is not None:
         at, numbers = jnp.arange(tokens, dtype=jnp.int32), jnp.arange(len(start), dtype=jnp.int32)

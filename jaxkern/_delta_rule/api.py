@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import shard_count
-from jaxkern._delta_rule import forms, split
+from jaxkern._delta_rule import forms, sequences, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
+from jaxkern._delta_rule.scale import rescale, separate
 
-MAX_KERNEL_HEAD_SIZE = 256
+_MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS = 256, 512
 
 
 @promotion.standard
@@ -74,7 +75,7 @@ def gated_delta_rule(
     first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
         segment_ids = shapes.segment_ids("segment_ids", segment_ids, "*B T")
-    options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    q, options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
         return jnp.zeros_like(v), empty if first is None else first
@@ -84,7 +85,7 @@ def gated_delta_rule(
         out, last = rule(v, first)
     else:  # Renumbered ids could not be compared between devices.
         out, last = split.across_devices(rule, v, shapes["K"], first, jax.tree.map(jnp.asarray, given_ids), axis_name)
-    return _times(out, factor), last
+    return rescale(out, factor, None if segment_ids is None else segment_ids >= 0), last
 
 
 @promotion.standard
@@ -108,8 +109,8 @@ def ragged_gated_delta_rule(
 ) -> tuple[Array, Array]:
     """`gated_delta_rule` for serving: sequences of any lengths, each continuing a state in a pool.
 
-    Donate `pool` to the enclosing `jax.jit` and it is updated in place. Only `implementation="xla"` has gradients.
-    The arguments not listed here are those of `gated_delta_rule`.
+    Donate `pool` to the enclosing `jax.jit` and it is updated in place. Gradients reach the tokens and the pool; with
+    `save_slots`, only under `implementation="xla"`. The arguments not listed here are those of `gated_delta_rule`.
 
     Args:
         q: `[N, Hk, K]`, the tokens of all sequences, end to end.
@@ -117,12 +118,13 @@ def ragged_gated_delta_rule(
         v: `[N, Hv, V]`.
         g: `[N, Hv]`.
         beta: `[N, Hv]`.
-        pool: `[slots, Hv, K, V]` float32.
+        pool: `[slots, Hv, K, V]`, float32, bfloat16 or float16. It keeps its dtype, and is rounded once a call.
         cu_seqlens: `[S + 1]`. Sequence `i` is tokens `cu_seqlens[i]:cu_seqlens[i + 1]`. An empty one writes nothing.
         slots: `[S]`, the state that each sequence continues and replaces. A slot outside the pool skips the sequence.
         read_slots: `[S]`, slots to start from instead; outside the pool means a zero state. Several sequences may read
             a slot that no other sequence of the call writes.
         save_slots: `[N]`. The state after token `n` is also stored in slot `save_slots[n]`, if that is in the pool.
+            A sequence with such a token runs a token at a time.
         max_seqlen: a static bound on the lengths; 1 means pure decode.
 
     Returns:
@@ -140,16 +142,37 @@ def ragged_gated_delta_rule(
     """
     shapes = checks.Shapes()
     q, k, v, g, beta = _tokens(shapes, "N", q, k, v, g, beta)
-    states = shapes.floats("pool", pool, "slots Hv K V", (g.dtype.name,))
+    states = shapes.floats("pool", pool, "slots Hv K V", pool_dtypes(q))
     indices = ragged_indices(shapes, cu_seqlens, read_slots, slots, save_slots)
     if max_seqlen is not None:
         max_seqlen = checks.integer("max_seqlen", max_seqlen)
-    options, factor = _options("ragged_gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    q, options, factor = _options(
+        "ragged_gated_delta_rule",
+        q,
+        v,
+        scale,
+        normalize_qk,
+        implementation,
+        config,
+        saving_obstacle(states, save_slots),
+    )
     if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
         return jnp.zeros_like(v), states
     q, k = _one_key_head_a_device(q, k, v)
     out, states = forms.ragged_gated_delta_rule(options, max_seqlen, q, k, v, g, beta, states, *indices)
-    return _times(out, factor), states
+    live = None if factor is None else sequences.live_and_starts(len(q), len(states), indices[0], indices[2])[0]
+    return rescale(out, factor, live), states
+
+
+def pool_dtypes(q: Array) -> tuple[str, ...]:
+    return jnp.promote_types(q.dtype, jnp.float32).name, "bfloat16", "float16"
+
+
+def saving_obstacle(pool: Array, save_slots: Any) -> str | None:
+    """For the Mosaic kernels, which can save to a 16-bit pool only whole windows."""
+    if save_slots is None or sequences.in_whole_windows(pool):
+        return None
+    return f"save_slots with a {pool.dtype} pool needs K to be 64, 128 or 256, and V a multiple of 64"
 
 
 def ragged_indices(
@@ -192,28 +215,23 @@ def _options(
     normalize_qk: bool,
     implementation: Implementation | None,
     config: DeltaRuleConfig | None,
-) -> tuple[forms.Options, Array | None]:
-    """The static options, and a scale that is not static: the output is multiplied by that afterwards."""
-    factor: Any = None
-    if isinstance(scale, jax.core.Tracer):
-        checks.Shapes().match("scale", scale.shape, "")
-        scale, factor = 1.0, scale
-    scale = q.shape[-1] ** -0.5 if scale is None else checks.number("scale", scale)
+    for_mosaic: str | None = None,
+) -> tuple[Array, forms.Options, Array | None]:
+    """`q`, the static options, and the factor of a traced scale. `for_mosaic` is one more obstacle to those kernels."""
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
+    q, scale, factor = separate(q, scale, normalize_qk)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
-    obstacles = dispatch.needs_16_bits("q", q), too_wide(max(q.shape[-1], v.shape[-1]))
-    choice = dispatch.choose(operation, implementation, *obstacles, triton=obstacles)
-    return forms.Options(choice, scale, normalize_qk, config), factor
+    obstacles = dispatch.needs_16_bits("q", q), too_wide(q.shape[-1], v.shape[-1])
+    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=obstacles)
+    return q, forms.Options(choice, scale, normalize_qk, config), factor
 
 
-def too_wide(size: int) -> str | None:
-    """The obstacle that a head of this size is to the kernels."""
-    obstacle = f"a head has {size} channels, and the kernels take up to {MAX_KERNEL_HEAD_SIZE}"
-    return obstacle if size > MAX_KERNEL_HEAD_SIZE else None
-
-
-def _times(out: Array, factor: Array | None) -> Array:
-    return out if factor is None else (out * factor.astype(jnp.promote_types(out.dtype, jnp.float32))).astype(out.dtype)
+def too_wide(keys: int, values: int) -> str | None:
+    """The obstacle that heads of these sizes are to the kernels."""
+    for kind, size, most in (("key", keys, _MOST_KEY_CHANNELS), ("value", values, _MOST_VALUE_CHANNELS)):
+        if size > most:
+            return f"a {kind} head has {size} channels, and the kernels take up to {most}"
+    return None
 
 
 def _one_key_head_a_device(q: Array, k: Array, v: Array) -> tuple[Array, Array]:

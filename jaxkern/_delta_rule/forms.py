@@ -13,7 +13,8 @@ from jax import Array
 
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._delta_rule import sequences, xla
+from jaxkern._delta_rule import batches, sequences, xla
+from jaxkern._delta_rule.batches import Batch
 from jaxkern._delta_rule.config import DeltaRuleConfig
 
 # For `jax.checkpoint_policies.save_only_these_names`: what spares the backward a second run of the forward kernels.
@@ -30,6 +31,8 @@ _DENSE = Layout(
 _RAGGED = Layout(
     inputs={**_TOKENS, "pool": "B . h . ."} | dict.fromkeys(("cu_seqlens", "read_slots", "slots", "save_slots"), "B ."),
     outputs=("B . h .", "B . h . ."),
+    residuals=("B h ...",),
+    differentiable=(*_TOKENS, "pool"),
 )
 
 
@@ -72,33 +75,72 @@ def gated_delta_rule(options: Options, *args: Array | None) -> tuple[Array, Arra
 def ragged_gated_delta_rule(options: Options, max_seqlen: int | None, *args: Array | None) -> tuple[Array, Array]:
     """`args` are the inputs of `_RAGGED`, checked."""
 
-    def kernel(*args: Any) -> tuple:
-        total, saves = args[0].shape[1], args[-1] is not None
-        longest = total if max_seqlen is None else min(total, max_seqlen)
-        if options.choice.implementation == "mosaic" and (saves or sequences.is_recurrent(options.config, longest)):
-            return options.bind(_kernels(options).decode, longest=longest, config=options.config)(*args)
-        ragged = options.bind(_kernels(options).ragged, max_seqlen=max_seqlen, config=options.config)
-        return _as_one_batch(ragged, *args)
-
-    portable = functools.partial(_as_one_batch, options.bind(xla.ragged, max_seqlen=max_seqlen))
+    forward = functools.partial(_ragged_forward, options, max_seqlen)
+    if args[-1] is None:
+        backward = functools.partial(_ragged_backward, options, max_seqlen)
+        kernels = functools.partial(transforms.kernel_with_vjp, forward, backward, name=DELTA_RULE_RESIDUALS)
+    else:
+        kernels = functools.partial(transforms.kernel, forward, name=f"{options.choice.operation} with save_slots")
+    portable = functools.partial(batches.as_one, options.bind(xla.ragged, max_seqlen=max_seqlen))
     return dispatch.run(
         options.choice,
-        functools.partial(transforms.kernel, kernel, _RAGGED, name=options.choice.operation),
+        functools.partial(kernels, _RAGGED),
         functools.partial(transforms.portable, portable, _RAGGED),
         *args,
     )
 
 
-def _as_one_batch(ragged: Callable[..., tuple[Array, Array]], *args: Any) -> tuple[Array, Array]:
-    """Joins `B` ragged batches, with a pool each, into one: their tokens, sequences and slots end to end."""
-    q, k, v, g, beta, pool, cu_seqlens, *slots = args
-    batch, tokens = q.shape[:2]
-    cu_seqlens = cu_seqlens.clip(0, tokens)
-    starts, lengths = cu_seqlens[:, :-1], jnp.diff(cu_seqlens)
-    if batch > 1:
-        row, count = jnp.arange(batch, dtype=jnp.int32)[:, None], pool.shape[1]
-        starts += row * tokens
-        slots = jax.tree.map(lambda slot: jnp.where((slot >= 0) & (slot < count), slot + row * count, -1), slots)
-    joined = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (q, k, v, g, beta, pool, starts, lengths, *slots))
-    out, new_pool = ragged(*joined)
-    return out.reshape(v.shape), new_pool.reshape(pool.shape)
+def _longest(x: Batch, max_seqlen: int | None) -> int:
+    return min(x.q.shape[1], max_seqlen or x.q.shape[1])
+
+
+def _ragged_forward(options: Options, max_seqlen: int | None, *args: Any, keep: bool = False) -> tuple:
+    """Only the recurrent form has a state for each token, so it takes the sequences that save, and all short ones."""
+    x = Batch(*args)
+    longest = _longest(x, max_seqlen)
+    by_token, by_chunk = functools.partial(_by_token, options, longest), functools.partial(_by_chunk, options, longest)
+    short = sequences.is_recurrent(options.config, longest)
+    if x.saves is None:
+        return by_token(x) if short and not keep else by_chunk(x, keep)
+    if short or longest <= sequences.CHUNK:
+        return by_token(x)
+    out, pool = by_chunk(x._replace(writes=jnp.where(x.saving, -1, x.writes), saves=None), False)
+    return by_token(x._replace(pool=pool, writes=jnp.where(x.saving, x.writes, -1)), out)
+
+
+def _by_token(options: Options, longest: int, x: Batch, onto: Array | None = None) -> tuple:
+    """`onto` is the output of the call's other sequences, which is zero at these ones' tokens."""
+    decode = options.bind(_kernels(options).decode, config=options.config)
+    if options.choice.implementation == "triton":
+        out, pool = batches.as_one(decode, *x)
+        return out if onto is None else out + onto, pool
+    run = lambda x: decode(*x, longest=longest, onto=onto)
+    if sequences.in_whole_windows(x.pool):
+        return run(x)
+    obstacle = "to read a 16-bit pool, the kernel needs K to be 64, 128 or 256, and V a multiple of 64"
+    dispatch.falls_back(options.choice.operation, "copies of the states", obstacle)
+    return batches.through_float32(run, x)
+
+
+def _by_chunk(options: Options, longest: int, x: Batch, keep: bool) -> tuple:
+    def run(x: Batch) -> tuple:
+        ragged = options.bind(_kernels(options).ragged, rows=len(x.q), longest=longest, config=options.config)
+        out, pool, kept = batches.as_one(functools.partial(ragged, keep=keep), *x)
+        by_row = lambda a: a.reshape(a.shape[1], len(x.q), -1, *a.shape[3:]).swapaxes(0, 1)
+        return (out, pool, jax.tree.map(by_row, kept)) if keep else (out, pool)
+
+    if x.pool.dtype.itemsize == 4 or options.choice.implementation == "triton":
+        return run(x)
+    dispatch.in_xla(options.choice.operation, "copies of the states", "the chunked kernels read and write float32")
+    return batches.through_float32(run, x)
+
+
+def _ragged_backward(options: Options, max_seqlen: int | None, *args: Any) -> tuple:
+    *inputs, kept, dout, dpool = args
+    x, join = Batch(*inputs), lambda a: a.reshape(-1, *a.shape[2:])
+    kept = jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(1, a.shape[1], -1, *a.shape[3:]), kept)
+    backward = options.bind(_kernels(options).ragged_backward, rows=len(x.q), longest=_longest(x, max_seqlen))
+    dlast = x.take(dpool, x.writes)
+    *tokens, dfirst = backward(*x.joined(), kept, join(dout), join(dlast), config=options.config)
+    tokens = [dx.reshape(a.shape) for dx, a in zip(tokens, x[:5], strict=True)]
+    return *tokens, batches.pool_gradient(x, dpool, dfirst.reshape(dlast.shape))

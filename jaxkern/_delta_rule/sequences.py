@@ -63,20 +63,53 @@ def in_bounds(
     return Span(jnp.zeros_like(starts), starts, lengths, jnp.zeros_like(starts), reads, writes)
 
 
-def cut_into_chunks(span: Span[jax.Array], total: int) -> tuple[Span[jax.Array], jax.Array, jax.Array]:
+def cut_into_chunks(span: Span[jax.Array], total: int, rows: int) -> tuple[Span[jax.Array], jax.Array, jax.Array]:
     """Gives each sequence chunks of its own. Also returns each chunk's first token, and which of its 64 are live.
 
     Sequence `i` starts at chunk `start // 64 + i`, which leaves room for all the earlier ones if no two overlap. So a
-    sequence first loses any tokens that an earlier one has.
+    sequence first loses any tokens that an earlier one has. The tokens and sequences are those of `rows` equal batches,
+    end to end, and so are the chunks.
     """
-    sequences = len(span.start)
-    ends = lax.cummax(jnp.where(span.length > 0, span.start + span.length, 0))
-    taken = jnp.pad(ends[:-1], (1, 0))
+    sequences, each = len(span.start), total // rows
+    row = np.arange(sequences, dtype=np.int32) // (sequences // rows)
+    ends = lax.cummax(jnp.where(span.length > 0, span.start + span.length, row * each))
+    taken = jnp.maximum(jnp.pad(ends[:-1], (1, 0)), row * each)
     starts = jnp.where(span.length > 0, jnp.maximum(span.start, taken), taken)
-    first = starts // CHUNK + jnp.arange(sequences, dtype=jnp.int32)
-    chunk = jnp.arange(total // CHUNK + sequences, dtype=jnp.int32)
+    first = (starts - row * (each % CHUNK)) // CHUNK + jnp.arange(sequences, dtype=jnp.int32)
+    chunk = jnp.arange(rows * (each // CHUNK) + sequences, dtype=jnp.int32)
     owner = jnp.maximum(jnp.searchsorted(first, chunk, side="right", method="scan_unrolled") - 1, 0)
     origins = starts[owner] + (chunk - first[owner]) * CHUNK
     positions = origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32)
     live = (positions >= starts[owner, None]) & (positions < ends[owner, None])
     return span._replace(start=starts, length=ends - starts, chunk=first), jnp.clip(origins, 0, total - 1), live
+
+
+def places(origins: jax.Array, live: jax.Array, total: int) -> jax.Array:
+    """Each token's place among the rows of all chunks. One in no sequence has a place past the last."""
+    tokens = jnp.where(live, origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32), total).ravel()
+    return jnp.full(total, live.size, jnp.int32).at[tokens].set(jnp.arange(live.size, dtype=jnp.int32), mode="drop")
+
+
+def with_own_states(span: Span[jax.Array]) -> Span[jax.Array]:
+    """Sequence `i` reads and writes state `i`, if it runs."""
+    own = jnp.where(span.write >= 0, jnp.arange(len(span.write), dtype=jnp.int32), -1)
+    return span._replace(read=own, write=own)
+
+
+def extents(tokens: int, count: int, cu_seqlens: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each sequence's start and length. One that is skipped is empty, and an empty one starts past the last token."""
+    offsets = cu_seqlens.clip(0, tokens)
+    length = jnp.where((slots >= 0) & (slots < count), jnp.diff(offsets).clip(0), 0)
+    return jnp.where(length > 0, offsets[:-1], tokens), length
+
+
+def live_and_starts(tokens: int, count: int, cu_seqlens: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which tokens belong to a sequence with one of the `count` slots, and which begin one."""
+    start, length = extents(tokens, count, cu_seqlens, slots)
+    ends = jnp.zeros(tokens, jnp.int32).at[start].max(start + length, mode="drop")
+    return jnp.arange(tokens) < lax.cummax(ends), ends > 0
+
+
+def in_whole_windows(pool: jax.Array) -> bool:
+    """Whether Mosaic's recurrent kernel can use this pool. It has no predicated access to 16-bit values."""
+    return pool.dtype.itemsize > 2 or (pool.shape[-2] in (64, 128, 256) and pool.shape[-1] % 64 == 0)

@@ -163,7 +163,7 @@ def ragged(
     # Scatters drop an index past the end, but would wrap a negative one.
     target = lambda slot, wanted: jnp.where(wanted & inside(slot), slot, slots)
     lengths = _without_overlap(starts, jnp.where(inside(write_slots), lengths.clip(0, longest), 0), tokens)
-    first_states = only(inside(read_slots) & (lengths > 0), pool[read_slots.clip(0, slots - 1)])
+    first_states = only(inside(read_slots) & (lengths > 0), pool[read_slots.clip(0, slots - 1)]).astype(g.dtype)
 
     def gather(owner: Array, offset: Array, size: int) -> tuple[Array, _Chunk]:
         within = offset[:, None] + jnp.arange(size, dtype=jnp.int32)
@@ -174,7 +174,7 @@ def ragged(
     if longest <= CHUNK and save_slots is None:  # One chunk each, all at once.
         index, prepared = gather(jnp.arange(sequences), jnp.zeros_like(starts), longest)
         states, out = _advance(q.dtype, first_states, prepared)
-        pool = pool.at[target(write_slots, lengths > 0)].set(states, mode="drop")
+        pool = pool.at[target(write_slots, lengths > 0)].set(states.astype(pool.dtype), mode="drop")
         return jnp.zeros_like(v).at[index].set(out, mode="drop"), pool
 
     # One scan over all sequences' chunks. Each wastes part of its last, so short sequences get short chunks.
@@ -193,7 +193,7 @@ def ragged(
         (state, pool), (chunk, owner, number, targets) = carry, inputs
         state, out = _advance(q.dtype, jnp.where(number == 0, first_states[owner], state), chunk)
         for slot in targets:
-            pool = pool.at[slot].set(state, mode="drop")
+            pool = pool.at[slot].set(state.astype(pool.dtype), mode="drop")
         return (state, pool), out
 
     (_, pool), out = lax.scan(step, (first_states[0], pool), (prepared, owner, number, targets))

@@ -46,7 +46,7 @@ def test_dense(change, error, message):
     [
         ({"q": R.q[None]}, ValueError, r"q has shape .* \[N, Hk, K\]"),
         ({"pool": R.state[0]}, ValueError, "pool has shape"),
-        ({"pool": R.state.astype("float16")}, TypeError, "pool has dtype float16; it should be float32"),
+        ({"pool": R.state.astype("int8")}, TypeError, "pool has dtype int8; it should be float32 or bfloat16 or"),
         ({"cu_seqlens": np.arange(2)}, ValueError, "cu_seqlens has shape .* one longer than slots"),
         ({"cu_seqlens": np.arange(3.0)}, TypeError, "cu_seqlens has dtype float64"),
         ({"slots": [0, 1]}, TypeError, "slots is list"),
@@ -65,7 +65,12 @@ def test_ragged(change, error, message):
 
 
 @pytest.mark.parametrize(
-    ("x", "reason"), [(inputs(dtype="float32"), "q is float32"), (inputs(sizes=(64, 320)), "a head has 320 channels")]
+    ("x", "reason"),
+    [
+        (inputs(dtype="float32"), "q is float32"),
+        (inputs(sizes=(320, 64)), "a key head has 320 channels"),
+        (inputs(sizes=(64, 520)), "a value head has 520 channels"),
+    ],
 )
 def test_the_kernels_say_what_they_cannot_take(kernels, x, reason):
     with pytest.raises(ValueError, match=f"'mosaic' cannot run gated_delta_rule: {reason}"):

@@ -1,7 +1,5 @@
 """`ragged_gated_delta_rule` against the reference. Each batch shape is compiled once; the indices are values."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -147,6 +145,18 @@ def test_drafts_can_be_rolled_back(implementation):
     assert_same_bits(pool[[1, 7]], x.state[[1, 7]])
 
 
+@pytest.mark.slow
+@only_kernels
+def test_only_the_sequences_that_save_go_a_token_at_a_time(implementation):
+    """The prefill has the bits that it has without `save_slots`, which the recurrent form would not give."""
+    x, cu_seqlens, _ = make("prefill")
+    save_slots = np.full(len(x.q), -1)
+    save_slots[[1, 4, 20, 30, 77]] = 4, 5, SLOTS, -2, 6
+    out, pool = check(implementation, x, cu_seqlens, [0, 1, 2, 3], [7, 1, 7, -1], save_slots=save_slots)
+    plain_out, plain_pool = run(implementation, x, cu_seqlens, [0, 1, 2, 3], [7, 1, 7, -1])
+    assert_same_bits((out[5:], pool[2:4]), (plain_out[5:], plain_pool[2:4]))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(6))
 @batches
@@ -203,37 +213,6 @@ def test_pieces_by_length_cover_each_sequence_once(room):
             assert table[rows, 6:].tolist() == [[row - rows[0], len(rows)] for row in rows] != []
             assert len(rows) == 1 or rows[-1] < pieces.most_split(room)
         assert not table[table[:, 5] < 0, 2].any()
-
-
-@pytest.mark.slow
-@batches
-def test_float32_values_and_gradients(batch):
-    x, cu_seqlens, options = make(batch, "float32")
-    other, _, _ = make(batch, "float32", seed=1)
-    x.state[4:] = x.q[-1] = x.g[-1] = np.nan
-    indices = {"cu_seqlens": cu_seqlens, "slots": np.array([3, 2, 1, 0]), "read_slots": np.array([3, 2, -1, 2])}
-    if batch == "drafts":
-        indices["save_slots"] = np.array([-1, 4, *[-1] * 10])
-
-    def with_gradients(f):
-        results, pull_back = jax.vjp(lambda x: f(*x, **indices), x)
-        return (results[0], results[1][:4]), pull_back((other.v, other.state))
-
-    got = jax.jit(
-        lambda: with_gradients(functools.partial(jaxkern.ragged_gated_delta_rule, **options, implementation="xla"))
-    )()
-    want = with_gradients(functools.partial(exact, **options))
-    assert_close(got[0], want[0], limit("float32"))
-    assert_close(got[1], want[1], limit("float32", gradient=True))
-
-
-@only_kernels
-def test_the_kernels_refuse_gradients(implementation):
-    x, cu_seqlens, options = make("decode")
-    options = options | {"implementation": implementation}
-    call = lambda v: _ragged(*x._replace(v=v), cu_seqlens, np.arange(4), **options)[1].sum()
-    with pytest.raises(TypeError, match="pass implementation='xla'"):
-        jax.eval_shape(jax.grad(call), x.v)
 
 
 @pytest.mark.parametrize(("tokens", "sequences", "slots"), [(0, 2, 3), (4, 0, 3), (4, 2, 0)])

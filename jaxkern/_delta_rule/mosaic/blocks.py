@@ -33,6 +33,7 @@ class Pass:
     consumers: int  # Warpgroups in a block that hold state.
     reverse: bool
     in_pool: bool = False
+    by_chunk: bool = False  # Whether the tokens' results have `Tokens.gradient_type`'s rows for each chunk.
 
     @property
     def composes(self) -> bool:
@@ -67,6 +68,10 @@ class Block:
 
     def token(self, n: jax.Array) -> jax.Array:
         return self.span.start + self.index(n) * CHUNK
+
+    def target(self, n: jax.Array) -> jax.Array:
+        """The first row of step `n`'s results."""
+        return (self.span.chunk + self.index(n)) * CHUNK if self.job.by_chunk else self.token(n)
 
     def item(self, n: jax.Array) -> jax.Array:
         return self.job.dims.item(self.span.row, self.head, self.span.chunk + self.index(n))

@@ -26,7 +26,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._delta_rule.sequences import CHUNK, Span
+from jaxkern._delta_rule.sequences import CHUNK, Span, places
 from jaxkern._gpu import launch, masks
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import tiles, wgmma
@@ -102,11 +102,24 @@ class Tokens:
     scale: float
     normalize: bool
     live: jax.Array | None  # [rows, chunks, 64]: 1.0, or 0.0 on padding. None if all within T count.
+    origins: jax.Array | None = None  # [chunks]: each chunk's first token, where sequences share the one row.
 
     @property
     def padded(self) -> jax.Array | None:
         """`[rows, chunks]`: whether a chunk holds any padding."""
         return None if self.live is None else jnp.any(self.live == 0, axis=-1).astype(jnp.int32)
+
+    def gradient_type(self, x: jax.Array) -> jax.ShapeDtypeStruct:
+        """Where sequences share a row, the gradients get 64 rows for each chunk, so that whole tiles can be written."""
+        length = x.shape[1] if self.origins is None else self.dims.chunks * CHUNK
+        return jax.ShapeDtypeStruct((len(x), length, *x.shape[2:]), x.dtype)
+
+    def in_order(self, gradient: jax.Array) -> jax.Array:
+        """With a row for each token, from 64 for each chunk."""
+        total = self.q.shape[1]
+        if self.origins is None or self.live is None:
+            return gradient[:, :total]
+        return gradient.at[:, places(self.origins, self.live[0] != 0, total)].get(mode="fill", fill_value=0)
 
 
 class Prepared(NamedTuple):

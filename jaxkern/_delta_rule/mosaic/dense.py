@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
-from jaxkern._delta_rule.mosaic import chunks, recurrent, sweep
-from jaxkern._delta_rule.mosaic.chunks import CHUNK, Prepared, Tokens
+from jaxkern._delta_rule.mosaic import chunks, recurrent, residuals, sweep
+from jaxkern._delta_rule.mosaic.chunks import CHUNK, Tokens
 
 
 def _by_chunk(x: jax.Array) -> jax.Array:
@@ -61,9 +62,8 @@ def forward(
         beta = jnp.where(segment_ids[..., None] >= 0, beta, 0)
     values = chunks.to_panels(v, dims.value_panels)
     results = sweep.forward(tokens, _by_chunk(g), _by_chunk(beta), spans, values, states, config=config, keep=keep)
-    kept = [results[name] for name in (*Prepared._fields, "states", "errors")] if keep else []
-    residuals = tuple(x.reshape(dims.rows, dims.heads, dims.chunks, *x.shape[1:]) for x in kept)
-    return chunks.from_panels(results["out"], dims.heads, dims.value_size), results["final"], residuals
+    out = chunks.from_panels(results["out"], dims.heads, dims.value_size)
+    return out, results["final"], residuals.keep(dims, results) if keep else ()
 
 
 def backward(
@@ -74,9 +74,9 @@ def backward(
     beta: jax.Array,
     state: jax.Array | None,
     segment_ids: jax.Array | None,
-    residuals: tuple[jax.Array, ...],
+    kept: tuple[jax.Array, ...],
     dout: jax.Array,
-    dstate: jax.Array | None,
+    dstate: jax.Array,
     *,
     scale: float,
     normalize_qk: bool,
@@ -85,16 +85,10 @@ def backward(
     """dq, dk, dv, dg, dbeta, and the gradient of the initial state."""
     del beta, state  # The residuals hold all that is needed of them.
     tokens = _tokens(q, k, v, segment_ids, scale, normalize_qk)
-    dims, length = tokens.dims, q.shape[1]
-    *parts, states, errors = (x.reshape(dims.items, *x.shape[3:]) for x in residuals)
-    prepared, dout = Prepared(*parts), chunks.to_panels(dout, dims.value_panels)
-    spans, dstates = sequences.whole_rows(dims.rows, length), chunks.States(dstate, _state_type(dims))
-    dq, dk, dv, dg, dbeta, dfirst = sweep.backward(
-        tokens, prepared, spans, dout, dstates, config=config, states=states, errors=errors
+    spans, g = sequences.whole_rows(*q.shape[:2]), sequences.with_documents(g, segment_ids)
+    dq, dk, dv, dg, dbeta, dfirst = residuals.pull_back(
+        tokens, g, kept, spans, dout, dstate, tokens.dims.chunks, config
     )
-    dg, dbeta = (x[..., :length].mT for x in (dg, dbeta))
-    dg = jnp.where(sequences.with_documents(g, segment_ids) * sequences.LOG2_E <= sequences.WIPE, 0, dg)
     if segment_ids is not None:
-        dg, dbeta = (jnp.where(segment_ids[..., None] >= 0, x, 0) for x in (dg, dbeta))
-    dq, dk = (chunks.from_panels(x, dims.key_heads, dims.key_size) for x in (dq, dk))
-    return dq, dk, chunks.from_panels(dv, dims.heads, dims.value_size), dg, dbeta, dfirst
+        dg, dbeta = (only(segment_ids >= 0, x) for x in (dg, dbeta))
+    return dq, dk, dv, dg, dbeta, dfirst

@@ -115,4 +115,4 @@ class _Results:
         staged = self._stage([out] if refs.errors is None else [out, errors], tokens=True)
         if refs.errors is not None:
             plgpu.copy_smem_to_gmem(staged.at[1], refs.errors.at[block.item(self.n), self._panel])
-        write(block, staged.at[0], block.token(self.n), block.head * block.job.dims.value_panels + self._panel)
+        write(block, staged.at[0], block.target(self.n), block.head * block.job.dims.value_panels + self._panel)

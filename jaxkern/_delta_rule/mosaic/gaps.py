@@ -6,6 +6,7 @@ only if the sequences leave some out.
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -22,6 +23,7 @@ def cleared(like: jax.Array, spans: jax.Array) -> jax.Array:
     firsts = jnp.arange(0, total, CHUNK, dtype=jnp.int32)[:, None]
     inside = lambda token: jnp.clip(token - firsts, 0, CHUNK)
     covered = (inside(span.start + span.length) - inside(span.start)).sum(1, dtype=jnp.int32)
+    covered = lax.optimization_barrier((covered, like))[0]  # Or XLA shares one result among layers, and copies it.
     return launch.launch(
         "delta_rule_gaps",
         _kernel,

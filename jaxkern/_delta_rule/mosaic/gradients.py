@@ -74,13 +74,14 @@ class _Work:
 
 
 def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """dq and dk, shaped like `tokens.q`, and dg and dbeta as `[rows, heads, chunks · 64]`.
+    """dq and dk, shaped like `tokens.q`, and dg and dbeta as `[rows, T, heads]`.
 
-    The operands are `gates`, `states`, `dstates` and `errors` by item, and `dout` and `dv` by token.
+    The operands are `gates`, `states`, `dstates` and `errors` by item, `dout` by token, and `dv` as the
+    reverse scan left it.
     """
     dims, dtype = tokens.dims, tokens.q.dtype
     work = _Work(dims, tokens.scale, tokens.normalize)
-    like_q = jax.ShapeDtypeStruct(tokens.q.shape, dtype)
+    like_q = tokens.gradient_type(tokens.q)
     ring = lambda buffers, copies: Ring.allocate(buffers, _STAGES, copies=copies, consumers=_CONSUMERS)
     value_tiles = tiles.shared(_STAGES, 3, dtype=dtype)  # dO, dV, E
     state_tiles = tiles.shared(_STAGES, 2, work.panels, dtype=dtype)  # Sᵀ, dSᵀ
@@ -89,7 +90,8 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
         functools.partial(_kernel, work),
         grid=(work.blocks,),
         warpgroups=_CONSUMERS + 1,
-        inputs={"q": tokens.q, "k": tokens.k, "live": tokens.live, "padded": tokens.padded, **operands},
+        inputs={"q": tokens.q, "k": tokens.k, "live": tokens.live, "padded": tokens.padded, "origins": tokens.origins}
+        | operands,
         outputs={
             "dq": like_q,
             "dk": like_q,
@@ -105,10 +107,10 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
             "met": plgpu.Barrier(num_arrivals=_CONSUMERS, num_barriers=2),
         },
     )
-    dq, dk = results["dq"], results["dk"]
+    dg, dbeta = results["dgates"].sum(1).reshape(2, dims.rows, dims.heads, -1).mT
+    dq, dk, dg, dbeta = map(tokens.in_order, (results["dq"], results["dk"], dg, dbeta))
     if work.normalize and not work.projects:
         dq, dk = _project(tokens, tokens.q, dq), _project(tokens, tokens.k, dk)
-    dg, dbeta = results["dgates"].sum(1).reshape(2, dims.rows, dims.heads, -1)
     return dq, dk, dg, dbeta
 
 
@@ -116,7 +118,7 @@ def _project(tokens: Tokens, x: jax.Array, dx: jax.Array) -> jax.Array:
     """Turns the gradient with the normalising factor held fixed into the whole gradient."""
     wide, wide_dx = (y.reshape(*y.shape[:2], tokens.dims.key_heads, -1).astype(jnp.float32) for y in (x, dx))
     if tokens.live is not None:
-        wide = jnp.where(tokens.live.reshape(len(x), -1, 1, 1)[:, : x.shape[1]] != 0, wide, 0)
+        wide = jnp.where(tokens.in_order(tokens.live.reshape(len(x), -1, 1, 1)) != 0, wide, 0)
     along = (wide * wide_dx).sum(-1, keepdims=True) / ((wide * wide).sum(-1, keepdims=True) + 1e-6)
     return (wide_dx - wide * along).astype(dx.dtype).reshape(dx.shape)
 
@@ -143,7 +145,8 @@ def _kernel(work: _Work, refs: Refs, block: jax.Array) -> None:
 def _fetch(
     work: _Work, refs: Refs, n: jax.Array, row: jax.Array, chunk: jax.Array, key_head: jax.Array, part: jax.Array
 ) -> None:
-    dims, token, stage = work.dims, chunk * CHUNK, refs.tasks.reserve(n)
+    dims, aligned, stage = work.dims, chunk * CHUNK, refs.tasks.reserve(n)
+    token = aligned if refs.origins is None else refs.origins[chunk]
     for index, source in enumerate((refs.q, refs.k)):
         first = key_head * dims.key_panels + part * work.panels
         chunks.fetch_panels(source, row, token, first, refs.tasks.at(stage).at[index], refs.tasks.full.at[stage])
@@ -159,8 +162,8 @@ def _fetch(
             stage = refs.panels.reserve(heads_done * dims.value_panels + panel)
             values, states = refs.panels.at(stage)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=refs.panels.full.at[stage])
-            for index, source in enumerate((refs.dout, refs.dv)):
-                copy(chunks.panel(source, row, token, head * dims.value_panels + panel), values.at[index])
+            for index, (source, first) in enumerate(((refs.dout, token), (refs.dv, aligned))):
+                copy(chunks.panel(source, row, first, head * dims.value_panels + panel), values.at[index])
             copy(refs.errors.at[item, panel], values.at[2])
             for index, source in enumerate((refs.states, refs.dstates)):
                 copy(source.at[item, panel, pl.ds(part * work.panels, work.panels)], states.at[index])

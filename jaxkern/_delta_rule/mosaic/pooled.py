@@ -1,51 +1,60 @@
-"""The chunked kernels for sequences laid end to end, whose states live in a pool."""
+"""The chunked kernels for sequences laid end to end, whose states live in a pool.
+
+Both passes take `Batch.joined`. Its indices may hold any value: none takes a kernel outside its arrays.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxkern._common import in_place
+from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
-from jaxkern._delta_rule.mosaic import chunks, prepare, sweep
-from jaxkern._delta_rule.sequences import CHUNK
+from jaxkern._delta_rule.mosaic import chunks, prepare, residuals, sweep
+from jaxkern._delta_rule.sequences import CHUNK, Span
+
+
+def _tokens(args: Any, rows: int, scale: float, normalize: bool) -> tuple[chunks.Tokens, Span[jax.Array]]:
+    q, k, v, _, _, pool, starts, lengths, reads, writes, _ = args
+    span = sequences.in_bounds(starts, lengths, reads, writes, len(q), len(pool))
+    span, origins, live = sequences.cut_into_chunks(span, len(q), rows)
+    dims = chunks.Dims(1, len(origins), k.shape[1], v.shape[1], k.shape[2], v.shape[2])
+    q, k = (chunks.to_panels(x[None], dims.key_panels) for x in (q, k))
+    return chunks.Tokens(dims, q, k, scale, normalize, live[None].astype(jnp.float32), origins), span
 
 
 def ragged(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    g: jax.Array,
-    beta: jax.Array,
-    pool: jax.Array,
-    starts: jax.Array,
-    lengths: jax.Array,
-    read_slots: jax.Array,
-    write_slots: jax.Array,
-    save_slots: jax.Array | None,
-    *,
-    max_seqlen: int | None,
-    scale: float,
-    normalize_qk: bool,
-    config: DeltaRuleConfig,
-) -> tuple[jax.Array, jax.Array]:
-    """The output and the pool. The indices may hold any value: none takes a kernel outside its arrays."""
-    assert save_slots is None, "only the recurrent form has a state for each token"
-    total = len(q)
-    longest = total if max_seqlen is None else min(total, max_seqlen)
+    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
+    """The output, the pool and, with `keep`, what `ragged_backward` needs."""
+    (tokens, span), (v, g, beta, pool) = _tokens(args, rows, scale, normalize_qk), args[2:6]
+    assert tokens.origins is not None and tokens.live is not None
+    dims, slots = tokens.dims, in_place.new_ref(pool)
+    positions = jnp.minimum(tokens.origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32), len(v) - 1)
+    prepared = prepare.prepare(tokens, *(only(tokens.live != 0, x[None, positions]) for x in (g, beta)))
+    spans, values, states = (
+        jnp.stack(span, axis=1),
+        chunks.to_panels(v[None], dims.value_panels),
+        chunks.States(pool=slots),
+    )
+    results = sweep.sweep(
+        tokens, prepared, spans, values, states, longest=pl.cdiv(longest, CHUNK), config=config, keep=keep
+    )
+    out = chunks.from_panels(results["out"][0], dims.heads, dims.value_size)
+    return out, in_place.freeze(slots), residuals.keep(dims, results | prepared._asdict()) if keep else ()
 
-    span = sequences.in_bounds(starts, lengths, read_slots, write_slots, total, len(pool))
-    slots = in_place.new_ref(pool)
-    states = chunks.States(pool=slots)
-    q, k, v, g, beta = (x[None] for x in (q, k, v, g, beta))
 
-    span, origins, live = sequences.cut_into_chunks(span, total)
-    dims = chunks.Dims(1, len(origins), k.shape[2], v.shape[2], k.shape[3], v.shape[3])
-    q, k = (chunks.to_panels(x, dims.key_panels) for x in (q, k))
-    tokens = chunks.Tokens(dims, q, k, scale, normalize_qk, live[None].astype(jnp.float32))
-    positions = jnp.minimum(origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32), total - 1)
-    log_decay, beta = (jnp.where(live[..., None], x[:, positions], 0) for x in (g, beta))
-    prepared = prepare.prepare(tokens, log_decay, beta, origins)
-    spans, values = jnp.stack(span, axis=1), chunks.to_panels(v, dims.value_panels)
-    results = sweep.sweep(tokens, prepared, spans, values, states, longest=pl.cdiv(longest, CHUNK), config=config)
-    return chunks.from_panels(results["out"][0], dims.heads, dims.value_size), in_place.freeze(slots)
+def ragged_backward(
+    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig
+) -> tuple[jax.Array, ...]:
+    """The tokens' gradients, and each running sequence's first state's.
+
+    After the batch, `args` holds what `ragged` kept, and the cotangents of the output and of the last states.
+    """
+    *batch, kept, dout, dlast = args
+    tokens, span = _tokens(batch, rows, scale, normalize_qk)
+    spans = jnp.stack(sequences.with_own_states(span), axis=1)
+    return residuals.pull_back(tokens, batch[3][None], kept, spans, dout[None], dlast, pl.cdiv(longest, CHUNK), config)

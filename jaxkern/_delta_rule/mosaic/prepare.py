@@ -37,11 +37,8 @@ def result_types(dims: chunks.Dims, dtype: Any) -> dict[str, jax.ShapeDtypeStruc
     }
 
 
-def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.Array | None = None) -> Prepared:
-    """Takes the arguments of `raw_gates`.
-
-    `origins [chunks]` holds each chunk's first token, where that is not 64 times its index.
-    """
+def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array) -> Prepared:
+    """Takes the arguments of `raw_gates`."""
     dims, dtype = tokens.dims, tokens.k.dtype
     panels = tiles.shared(dims.key_panels, dtype=dtype)
     results = launch.launch(
@@ -53,7 +50,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array, origins: jax.
             "k": tokens.k,
             "raw": raw_gates(log_decay, beta),
             "live": tokens.live,
-            "origins": origins,
+            "origins": tokens.origins,
         },
         outputs=result_types(dims, dtype),
         scratch={

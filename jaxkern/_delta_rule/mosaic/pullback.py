@@ -58,10 +58,10 @@ def run(
     starts: jax.Array | None,
     **kept: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """dq, dk and dv in panels, dg and dbeta as `[rows, heads, chunks · 64]`, and the first state's gradient."""
+    """The results of `sweep.backward`."""
     dims, dtype = job.dims, dout.dtype
     chains, chained, count = dims.group // _chain(dims), _chain(dims) > 1, job.cuts.total * dims.heads
-    by_chain = jax.ShapeDtypeStruct((chains * dims.rows, *tokens.q.shape[1:]), dtype)
+    by_chain = jax.ShapeDtypeStruct((chains * dims.rows, *tokens.gradient_type(tokens.q).shape[1:]), dtype)
     vectors = lambda *shape: plgpu.SMEM((*shape, CHUNK), jnp.float32)
     stage = *[tiles.shared(_STAGES, PANELS, dtype=dtype)] * 3, vectors(_STAGES, len(Gate))  # q, k, dO and the gates.
     results = launch.launch(
@@ -88,7 +88,7 @@ def run(
         outputs={
             "dq": by_chain,
             "dk": by_chain,
-            "dv": jax.ShapeDtypeStruct(dout.shape, dtype),
+            "dv": tokens.gradient_type(dout),
             "dgates": jax.ShapeDtypeStruct((2, dims.items, CHUNK), jnp.float32),
             "final": dstates.final,
         },
@@ -121,8 +121,9 @@ def run(
         first, *rest = (member.astype(jnp.float32) for member in jnp.split(x, chains))
         return sum(rest, first).astype(dtype) if rest else x
 
-    dg, dbeta = results["dgates"].reshape(2, dims.rows, dims.heads, -1)
-    return total(results["dq"]), total(results["dk"]), results["dv"], dg, dbeta, results["final"]
+    dg, dbeta = results["dgates"].reshape(2, dims.rows, dims.heads, -1).mT
+    by_token = total(results["dq"]), total(results["dk"]), results["dv"], dg, dbeta
+    return *map(tokens.in_order, by_token), results["final"]
 
 
 def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
@@ -179,9 +180,9 @@ def _produce(block: Block) -> None:
         for panel in range(PANELS):
             columns = target.at[row, :, pl.ds((head * PANELS + panel) * tiles.SIZE, tiles.SIZE)]
             if add:
-                tiles.add_rows(source.at[panel], columns, block.token(n))
+                tiles.add_rows(source.at[panel], columns, block.target(n))
             else:
-                plgpu.copy_smem_to_gmem(source.at[panel], columns.at[pl.ds(block.token(n), CHUNK)])
+                plgpu.copy_smem_to_gmem(source.at[panel], columns.at[pl.ds(block.target(n), CHUNK)])
 
     def send_keys(n: jax.Array) -> None:
         def both(add: bool) -> None:

@@ -107,14 +107,20 @@ def decode(
     scale: float,
     normalize_qk: bool,
     config: DeltaRuleConfig,
+    onto: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the pool, for a ragged batch and a pool in each row. The indices may hold any value."""
+    """The output and the pool, for a ragged batch and a pool in each row. The indices may hold any value.
+
+    The output is written `onto` that of other sequences, if given, and then nothing is zeroed.
+    """
     plan = _plan(q, v, writes.size, scale, normalize_qk, config)
     dims, tokens, memory = plan.dims, _in_panels(plan.dims, q, k, v), in_place.new_ref(pool)
-    clearing, work = pl.cdiv(q.shape[1], _CLEARED), (writes.shape[1], dims.heads, plan.parts)
+    clearing, work = pl.cdiv(q.shape[1], _CLEARED) * (onto is None), (writes.shape[1], dims.heads, plan.parts)
+    out = None if onto is None else in_place.new_ref(chunks.to_panels(onto, dims.value_panels))
 
     def body(refs: Refs, row: jax.Array, block: jax.Array) -> None:
-        pl.when(block < clearing)(lambda: _clear(refs, row, block * _CLEARED, longest))
+        if clearing:
+            pl.when(block < clearing)(lambda: _clear(refs, row, block * _CLEARED, longest))
 
         @pl.when(block >= clearing)
         def _() -> None:
@@ -126,11 +132,12 @@ def decode(
         "delta_rule_recurrent",
         body,
         grid=(dims.rows, clearing + math.prod(work)),
-        inputs=tokens | indices | {"g": g, "beta": beta, "live": None, "pool": memory},
-        outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype)},
+        inputs=tokens | indices | {"g": g, "beta": beta, "live": None, "pool": memory, "out": out},
+        outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype) if out is None else None},
         reduction_bytes=_REDUCTION_BYTES,
     )
-    return chunks.from_panels(results["out"], dims.heads, dims.value_size), in_place.freeze(memory)
+    result = results["out"] if out is None else in_place.freeze(out)
+    return chunks.from_panels(result, dims.heads, dims.value_size), in_place.freeze(memory)
 
 
 def _span(refs: Refs, row: jax.Array, sequence: jax.Array) -> Span[jax.Array]:
@@ -168,6 +175,28 @@ def _store_zeros(target: Ref, window: windows.Rows) -> None:
     windows.store_row(target, window, zeros)
 
 
+def _load_state(matrix: Ref, window: windows.Rows, column: jax.Array, enabled: jax.Array) -> jax.Array:
+    """Zeros unless `enabled`. A 16-bit matrix is a whole number of windows."""
+    if matrix.dtype == jnp.float32:
+        return windows.load(matrix, window, 0, column, enabled)
+    part = matrix.at[:, pl.ds(pl.multiple_of(column, window.shape[1]), window.shape[1])]
+    load = lambda: plgpu.load(part, layout=window.layout, optimized=False).astype(jnp.float32)
+    return lax.cond(enabled, load, lambda: _zero_state(window))
+
+
+def _store_state(matrix: Ref, window: windows.Rows, column: jax.Array, state: jax.Array, enabled: jax.Array) -> None:
+    if matrix.dtype == jnp.float32:
+        return windows.store(matrix, window, 0, column, state, enabled)
+
+    @pl.when(enabled)
+    def _() -> None:
+        matrix[:, pl.ds(pl.multiple_of(column, window.shape[1]), window.shape[1])] = state.astype(matrix.dtype)
+
+
+def _zero_state(window: windows.Rows) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(window.shape, jnp.float32), window.layout)
+
+
 def _run(
     plan: _Plan, refs: Refs, source: Ref, target: Ref, span: Span[jax.Array], head: jax.Array, part: jax.Array
 ) -> None:
@@ -198,7 +227,7 @@ def _run(
         channels = pl.ds(pl.multiple_of(head * dims.value_panels * tiles.SIZE + column, width), width)
 
         def save(slot: jax.Array, state: jax.Array) -> None:
-            windows.store(target.at[jnp.maximum(slot, 0), head], window, 0, column, state, slot >= 0)
+            _store_state(target.at[jnp.maximum(slot, 0), head], window, column, state, slot >= 0)
 
         def step(token: jax.Array, state: jax.Array) -> jax.Array:
             at = (span.row, token)
@@ -223,8 +252,8 @@ def _run(
             return lax.cond(refs.live[span.row, token] != 0, step, skip, token, state)
 
         if source is None:
-            state = plgpu.layout_cast(jnp.zeros(window.shape, jnp.float32), window.layout)
+            state = _zero_state(window)
         else:
-            state = windows.load(source.at[jnp.maximum(span.read, 0), head], window, 0, column, span.read >= 0)
+            state = _load_state(source.at[jnp.maximum(span.read, 0), head], window, column, span.read >= 0)
         body = step if refs.live is None else step_or_skip
         save(span.write, lax.fori_loop(span.start, span.start + span.length, body, state))

@@ -40,7 +40,7 @@ def scan(
         )
 
     shared_out = None if out is None else in_place.new_ref(out)
-    own_out = jax.ShapeDtypeStruct(values.shape, values.dtype) if out is None else None
+    own_out = tokens.gradient_type(values) if out is None else None
     results = loop.launch(
         "scan",
         body,

@@ -51,14 +51,16 @@ def sweep(
 ) -> dict[str, jax.Array]:
     """Scans every span, none of more than `longest` chunks. The results are those of `scan.scan`."""
     dims = tokens.dims
-    ragged, parts = states.pool is not None, _pieces(dims, len(spans), longest, config)
+    ragged, parts = tokens.origins is not None, _pieces(dims, len(spans), longest, config)
     cuts, consumers = pieces.alike(len(spans), parts), _consumers(dims, len(spans) * dims.heads * parts, config)
-    out = gaps.cleared(values, spans) if ragged else None
+    out = gaps.cleared(values, spans) if ragged and not reverse else None
     if ragged and len(spans) > 1 and config.pieces is None and (parts > 1 or longest >= _LONG):
         room = device.sm_count() * consumers // (dims.heads * dims.value_panels)
         if pieces.share(longest, dims.chunks - len(spans), room) > 1:
             cuts, spans = pieces.by_length(spans, room, _most_pieces(longest))
-    job = Pass(dims, tokens.scale, cuts, consumers, reverse, in_pool=ragged)
+    job = Pass(
+        dims, tokens.scale, cuts, consumers, reverse, in_pool=states.pool is not None, by_chunk=ragged and reverse
+    )
     starts = _starts(job, tokens, prepared, spans, values, states, config)
     return scan.scan(job, tokens, factors.Loaded(prepared), spans, values, states, keep=keep, starts=starts, out=out)
 
@@ -150,17 +152,26 @@ def backward(
     dout: jax.Array,
     dstates: States,
     *,
+    longest: int,
     config: DeltaRuleConfig,
     **kept: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """dq, dk, dv, dg, dbeta and the first state's gradient for whole rows, from the `states` and `errors` kept."""
-    dims = tokens.dims
+    """dq, dk and dv in panels, dg and dbeta as `[rows, T, heads]`, and the first states' gradient.
+
+    The forward pass kept `states` and `errors`.
+    """
+    dims, ragged = tokens.dims, tokens.origins is not None
     if parts := _pullback_pieces(dims, config):
-        job = Pass(dims, tokens.scale, pieces.alike(dims.rows, parts), consumers=2, reverse=True)
+        cuts = pieces.alike(len(spans), min(parts, longest))
+        if ragged and len(spans) > 1 and config.pieces is None:  # The sequences share the pieces of their row.
+            cuts = pieces.alike(len(spans), 1)
+            if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), parts) > 1:
+                cuts, spans = pieces.by_length(spans, parts, parts)
+        job = Pass(dims, tokens.scale, cuts, consumers=2, reverse=True, by_chunk=ragged)
         starts = _starts(job, tokens, prepared, spans, dout, dstates, config)
         return pullback.run(job, tokens, prepared, spans, dout, dstates, starts, **kept)
-    back = sweep(tokens, prepared, spans, dout, dstates, longest=dims.chunks, config=config, reverse=True, keep=True)
+    back = sweep(tokens, prepared, spans, dout, dstates, longest=longest, config=config, reverse=True, keep=True)
     dq, dk, dg, dbeta = gradients.gradients(
         tokens, gates=prepared.gates, dstates=back["states"], dout=dout, dv=back["out"], **kept
     )
-    return dq, dk, back["out"], dg, dbeta, back["final"]
+    return dq, dk, tokens.in_order(back["out"]), dg, dbeta, back["final"]

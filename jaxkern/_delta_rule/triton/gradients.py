@@ -19,13 +19,18 @@ from jaxkern._triton import rows
 @triton.jit
 def delta_rule_gradients(
     q: tensor, k: tensor, gammas: tensor, betas: tensor, states: tensor, dstates: tensor, errors: tensor,
-    dout: tensor, dv: tensor, dq: tensor, dk: tensor, dg: tensor, dbeta: tensor, c: constexpr,
+    dout: tensor, dv: tensor, origins: tensor, counts: tensor,
+    dq: tensor, dk: tensor, dg: tensor, dbeta: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     """dq and dk have a row for each value head, to be summed over its group. dg is for the natural log decay."""
     dtype: constexpr = k.dtype.element_ty
     item, place, panel = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, 64)
     row, head, origin = item // (c.heads * c.chunks), item // c.chunks % c.heads, item % c.chunks * CHUNK
-    tokens, own = chunk_tokens(row * c.tokens + origin, c.tokens - origin), item * CHUNK + place
+    if c.has_origins:  # Sequences share the one row.
+        tokens = chunk_tokens(tl.load(origins + item % c.chunks), tl.load(counts + item % c.chunks))
+    else:
+        tokens = chunk_tokens(row * c.tokens + origin, c.tokens - origin)
+    own = item * CHUNK + place
     key_rows, value_rows = rows.of_head(tokens, head // c.group, c.key_heads), rows.of_head(tokens, head, c.heads)
     gamma, gamma_last, beta = tl.load(gammas + own), tl.load(gammas + item * CHUNK + (CHUNK - 1)), tl.load(betas + own)
 

@@ -167,13 +167,20 @@ def _sweep(
     return scan(table(span._replace(write=ends)), entering, last=x.state_type(rows), **outputs)
 
 
+def _kept_types(x: _Tokens, prepared: dict) -> dict[str, ShapeDtypeStruct]:
+    shapes = {"states": (x.v.shape[3], x.k.shape[3]), "errors": (CHUNK, x.v.shape[3])}
+    return {
+        name: ShapeDtypeStruct((*prepared["gammas"].shape[:3], *shape), x.v.dtype) for name, shape in shapes.items()
+    }
+
+
 def forward(
     *args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
 ) -> tuple[Array, Array, dict[str, Array]]:
     """From q, k, v, g, beta, the state and the segment ids: the output, the last state and what `backward` needs."""
     *tokens, first, segment_ids = args
     x = _Tokens(*tokens).without_padding(segment_ids)
-    rows, length, heads, size = x.v.shape
+    rows, length = x.v.shape[:2]
     if not keep and sequences.is_recurrent(config, length):
         outputs = {"out": ShapeDtypeStruct(x.v.shape, x.v.dtype), "last": x.state_type(rows)}
         spans = sequences.whole_rows(rows, length)
@@ -182,8 +189,7 @@ def forward(
     x, starts = x.for_chunks(normalize_qk).narrowed(), jnp.arange(0, length, CHUNK, jnp.int32)[None]
     origins = starts + jnp.arange(rows, dtype=jnp.int32)[:, None] * length
     prepared = _prepare(x, scale, origins, jnp.broadcast_to(length - starts, origins.shape))
-    shapes = {"states": (size, x.k.shape[3]), "errors": (CHUNK, size)} if keep else {}
-    kept = {name: ShapeDtypeStruct((rows, heads, starts.size, *shape), x.v.dtype) for name, shape in shapes.items()}
+    kept = _kept_types(x, prepared) if keep else {}
     results = _sweep(x, scale, config, prepared, first, False, **kept)
     return results["out"], results["last"], prepared | {name: results[name] for name in kept}
 
@@ -193,14 +199,24 @@ def backward(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConf
     *tokens, _, segment_ids, kept, dout, dlast = args
     wide, pull_back = jax.vjp(lambda x: x.without_padding(segment_ids).for_chunks(normalize_qk), _Tokens(*tokens))
     x = wide.narrowed()._replace(v=_live(segment_ids, dout))
-    prepared = {name: kept[name] for name in ("solve", "scores", "gammas", "betas")}
-    back = _sweep(x, scale, config, prepared, dlast, True, states=ShapeDtypeStruct(kept["states"].shape, x.v.dtype))
+    back = _sweep(x, scale, config, _prepared(kept), dlast, True, states=_kept_types(x, kept)["states"])
+    return *pull_back(_gradients(x, scale, kept, back))[0], back["last"]
 
+
+def _prepared(kept: dict) -> dict[str, Array]:
+    return {name: kept[name] for name in ("solve", "scores", "gammas", "betas")}
+
+
+def _gradients(
+    x: _Tokens, scale: float, kept: dict, back: dict, origins: Array | None = None, counts: Array | None = None
+) -> _Tokens:
+    """`x.v` is dO, and `back` the results of the reverse scan. Tokens in no chunk are left unset."""
     by_key, by_gate = ShapeDtypeStruct((*x.g.shape, x.k.shape[3]), x.k.dtype), ShapeDtypeStruct(x.g.shape, jnp.float32)
+    chunks = {"origins": origins, "counts": counts}
     results = launch(
         delta_rule_gradients,
         kept["gammas"].size // CHUNK,
-        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"]},
+        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **chunks},
         {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
         warps=8,
         stages=3 if is_roomy() else 1,
@@ -209,23 +225,51 @@ def backward(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConf
         **x.sizes(scale),
     )
     dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))
-    return *pull_back(_Tokens(dq, dk, back["out"], results["dg"], results["dbeta"]))[0], back["last"]
+    return _Tokens(dq, dk, back["out"], results["dg"], results["dbeta"])
+
+
+def _pooled(args: Any) -> tuple[_Tokens, Array, Span[Array]]:
+    """From `Batch.joined`. No index takes a kernel outside its arrays."""
+    *tokens, pool, starts, lengths, reads, writes, _ = args
+    span = sequences.in_bounds(starts, lengths, reads, writes, len(tokens[0]), len(pool))
+    return _Tokens(*(a[None] for a in tokens)), pool, span
+
+
+def decode(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, Array]:
+    """The output and the pool, a token at a time."""
+    x, pool, span = _pooled(args)
+    saves = None if args[-1] is None else sequences.in_pool(args[-1], len(pool))
+    outputs = {"out": ShapeDtypeStruct(x.v.shape[1:], x.v.dtype), "last": pool}
+    return _recurrent(x, scale, config, normalize_qk, jnp.stack(span, axis=1), {"saves": saves}, **outputs)
 
 
 def ragged(
-    *args: Any, max_seqlen: int | None, scale: float, normalize_qk: bool, config: DeltaRuleConfig
-) -> tuple[Array, Array]:
-    """The arguments and results of `xla.ragged`. No index takes a kernel outside its arrays."""
-    *tokens, pool, starts, lengths, read_slots, write_slots, save_slots = args
-    x, total = _Tokens(*(a[None] for a in tokens)), len(tokens[0])
-    span = sequences.in_bounds(starts, lengths, read_slots, write_slots, total, len(pool))
-    if save_slots is not None or sequences.is_recurrent(config, min(total, max_seqlen or total)):
-        saves = None if save_slots is None else sequences.in_pool(save_slots, len(pool))
-        outputs = {"out": ShapeDtypeStruct(tokens[2].shape, x.v.dtype), "last": pool}
-        return _recurrent(x, scale, config, normalize_qk, jnp.stack(span, axis=1), {"saves": saves}, **outputs)
-
+    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+) -> tuple[Array, Array, dict[str, Array]]:
+    """The output, the pool and, with `keep`, what `ragged_backward` needs."""
+    x, pool, span = _pooled(args)
     x = x.for_chunks(normalize_qk).narrowed()
-    span, origins, live = sequences.cut_into_chunks(span, total)
+    span, origins, live = sequences.cut_into_chunks(span, x.v.shape[1], rows)
     prepared = _prepare(x, scale, origins[None], live.sum(1, dtype=jnp.int32)[None])
-    results = _scan(x, scale, config, prepared, jnp.stack(span, axis=1), None, out=jnp.zeros_like(tokens[2]), last=pool)
-    return results["out"], results["last"]
+    kept = _kept_types(x, prepared) if keep else {}
+    outputs = {"out": jnp.zeros_like(x.v[0]), "last": pool, **kept}
+    results = _scan(x, scale, config, prepared, jnp.stack(span, axis=1), None, **outputs)
+    return results["out"], results["last"], prepared | {name: results[name] for name in kept}
+
+
+def ragged_backward(
+    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig
+) -> tuple[Array, ...]:
+    """The tokens' gradients, and each running sequence's first state's."""
+    *batch, kept, dout, dlast = args
+    tokens, _, span = _pooled(batch)
+    span, origins, live = sequences.cut_into_chunks(span, len(dout), rows)
+    wide, pull_back = jax.vjp(lambda x: x.for_chunks(normalize_qk), tokens)
+    x, spans = wide.narrowed()._replace(v=dout[None]), jnp.stack(sequences.with_own_states(span), axis=1)
+    outputs = {"out": ShapeDtypeStruct(x.v.shape, x.v.dtype), "last": x.state_type(len(spans))}
+    back = _scan(
+        x, scale, config, _prepared(kept), spans, dlast, reverse=True, states=_kept_types(x, kept)["states"], **outputs
+    )
+    (gradients,) = pull_back(_gradients(x, scale, kept, back, origins, live.sum(1, dtype=jnp.int32)))
+    covered = sequences.places(origins, live, len(dout)) < live.size
+    return *(only(covered, dx[0]) for dx in gradients), back["last"]

@@ -38,7 +38,7 @@ def _first_state(first: tensor, last: tensor, span: tensor, head: tensor, values
     """`[keys, values]`. A pool is given as `last` alone."""
     state = tl.zeros((c.key_tile, c.value_tile), tl.float32)
     if c.pooled:
-        state = rows.load(last, _state_rows(tl.load(span + _READ), head, c), values, c.width)
+        state = rows.load(last, _state_rows(tl.load(span + _READ), head, c), values, c.width).to(tl.float32)
     elif c.has_first:
         state = rows.load(first, _state_rows(tl.load(span + _READ), head, c), values, c.width)
     return state
