@@ -10,7 +10,7 @@ def gated_delta_rule(
     q: Array,  # [*B, T, Hk, K]
     k: Array,  # [*B, T, Hk, K]
     v: Array,  # [*B, T, Hv, V]
-    g: Array,  # [*B, T, Hv]
+    g: Array,  # [*B, T, Hv], or [*B, T, Hv, K] for a decay on each key channel
     beta: Array,  # [*B, T, Hv]
     state: Array | None = None,  # [*B, Hv, K, V]
     *,
@@ -34,7 +34,7 @@ def gated_delta_rule(
         q, k = (jnp.repeat(x, heads // key_heads, axis=0)[:, :, None] for x in (q, k))
 
         state = jnp.where(live & started & (segment != previous), 0, state)
-        state = jnp.exp(g)[:, None, None] * state
+        state = jnp.exp(g).reshape(heads, -1, 1) * state
         u = beta[:, None] * (v - (k * state).sum(1))
         state = state + k * u[:, None, :]
         return (state, segment, started | live), scale * (q * state).sum(1)
@@ -56,7 +56,7 @@ def ragged_gated_delta_rule(
     q: Array,  # [N, Hk, K]
     k: Array,  # [N, Hk, K]
     v: Array,  # [N, Hv, V]
-    g: Array,  # [N, Hv]
+    g: Array,  # [N, Hv] or [N, Hv, K]
     beta: Array,  # [N, Hv]
     pool: Array,  # [slots, Hv, K, V]
     cu_seqlens: np.ndarray,  # [S + 1]

@@ -16,7 +16,7 @@ from jaxkern._delta_rule import forms, sequences, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.scale import rescale, separate
 
-_MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS = 256, 512
+_MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS, _MOST_GATED_CHANNELS = 256, 512, 128
 
 
 @promotion.standard
@@ -45,7 +45,8 @@ def gated_delta_rule(
         q: `[B, T, Hk, K]`. Its dtype, which `k` and `v` share, is the output's.
         k: `[B, T, Hk, K]`.
         v: `[B, T, Hv, V]`.
-        g: `[B, T, Hv]`, the log decay, at most 0. `-inf` wipes the state.
+        g: `[B, T, Hv]`, the log decay, at most 0. `-inf` wipes the state. `[B, T, Hv, K]` gives each key channel its
+            own, `S ← diag(exp(g))·S`, as in Kimi Delta Attention.
         beta: `[B, T, Hv]`, in [0, 2].
         state: `[B, Hv, K, V]` float32, key-major. Zeros by default.
         scale: `K ** -0.5` by default.
@@ -75,7 +76,7 @@ def gated_delta_rule(
     first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
         segment_ids = shapes.segment_ids("segment_ids", segment_ids, "*B T")
-    q, options, factor = _options("gated_delta_rule", q, v, scale, normalize_qk, implementation, config)
+    q, options, factor = _options("gated_delta_rule", q, v, g, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
         return jnp.zeros_like(v), empty if first is None else first
@@ -116,7 +117,7 @@ def ragged_gated_delta_rule(
         q: `[N, Hk, K]`, the tokens of all sequences, end to end.
         k: `[N, Hk, K]`.
         v: `[N, Hv, V]`.
-        g: `[N, Hv]`.
+        g: `[N, Hv]` or `[N, Hv, K]`.
         beta: `[N, Hv]`.
         pool: `[slots, Hv, K, V]`, float32, bfloat16 or float16. It keeps its dtype, and is rounded once a call.
         cu_seqlens: `[S + 1]`. Sequence `i` is tokens `cu_seqlens[i]:cu_seqlens[i + 1]`. An empty one writes nothing.
@@ -150,6 +151,7 @@ def ragged_gated_delta_rule(
         "ragged_gated_delta_rule",
         q,
         v,
+        g,
         scale,
         normalize_qk,
         implementation,
@@ -203,7 +205,8 @@ def _tokens(
     if shapes["Hv"] % shapes["Hk"]:
         raise ValueError(f"v has {shapes['Hv']} heads; that should be a multiple of the {shapes['Hk']} of q and k")
     wide = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
-    g, beta = shapes.floats("g", g, f"{lead} Hv"), shapes.floats("beta", beta, f"{lead} Hv")
+    g = shapes.floats("g", g, f"{lead} Hv K" if getattr(g, "ndim", None) == v.ndim else f"{lead} Hv")
+    beta = shapes.floats("beta", beta, f"{lead} Hv")
     return q, k, v, g.astype(wide), beta.astype(wide)
 
 
@@ -211,6 +214,7 @@ def _options(
     operation: str,
     q: Array,
     v: Array,
+    g: Array,
     scale: float | Array | None,
     normalize_qk: bool,
     implementation: Implementation | None,
@@ -222,7 +226,12 @@ def _options(
     q, scale, factor = separate(q, scale, normalize_qk)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
     obstacles = dispatch.needs_16_bits("q", q), too_wide(q.shape[-1], v.shape[-1])
-    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=obstacles)
+    for_triton = None
+    if g.ndim == v.ndim:
+        for_triton = "a gate for each channel has no Triton kernel"
+        if q.shape[-1] > _MOST_GATED_CHANNELS:
+            for_mosaic = f"g has {q.shape[-1]} channels a head, and the kernels take up to {_MOST_GATED_CHANNELS}"
+    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*obstacles, for_triton))
     return q, forms.Options(choice, scale, normalize_qk, config), factor
 
 

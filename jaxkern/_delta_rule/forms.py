@@ -20,7 +20,7 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 # For `jax.checkpoint_policies.save_only_these_names`: what spares the backward a second run of the forward kernels.
 DELTA_RULE_RESIDUALS = "jaxkern_delta_rule_residuals"
 
-_TOKENS = {"q": "B . h .", "k": "B . h .", "v": "B . h .", "g": "B . h", "beta": "B . h"}
+_TOKENS = {"q": "B . h .", "k": "B . h .", "v": "B . h .", "g": "B . h ...", "beta": "B . h"}
 _DENSE = Layout(
     inputs={**_TOKENS, "state": "B h . .", "segment_ids": "B ."},
     outputs=("B . h .", "B h . ."),

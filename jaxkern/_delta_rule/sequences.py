@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._common.masking import only
 from jaxkern._delta_rule.config import DeltaRuleConfig
 
 _MOST_RECURRENT_TOKENS = 8
@@ -46,7 +47,7 @@ def with_documents(g: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     live = segment_ids >= 0
     after_first = lax.broadcasted_iota(jnp.int32, live.shape, 1) > jnp.argmax(live, axis=1, keepdims=True)
     starts = after_first & (segment_ids != jnp.roll(segment_ids, 1, axis=1))
-    return jnp.where(live[..., None], jnp.where(starts[..., None], -jnp.inf, g), 0)
+    return only(live, jnp.where(jnp.expand_dims(starts, range(2, g.ndim)), -jnp.inf, g))
 
 
 def in_pool(slots: jax.Array, size: int) -> jax.Array:

@@ -7,13 +7,17 @@ With `γ = cumsum(g)` over the chunk and `D[i,j] = exp(γi − γj)` for `i ≥ 
 
 The first line does not depend on `S`, so `_prepare` computes it for many chunks at once, and `_advance` is the serial
 rest. Value heads are held as `[Hk, G]`, so that q and k are never repeated.
+
+Where each key channel has its own γ, the decays go inside the sums over channels.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxkern._common import promotion
@@ -33,8 +37,8 @@ class _Chunk(NamedTuple):
     v: Array  # [..., Hk, G, C, V]
     solve: Array  # [..., Hk, G, C, C]: T
     scores: Array  # [..., Hk, G, C, C]: P
-    since_start: Array  # [..., Hk, G, C, 1]: e^γ
-    until_end: Array  # [..., Hk, G, C, 1]: e^(γlast − γ)
+    since_start: Array  # [..., Hk, G, C, 1 or K]: e^γ
+    until_end: Array  # [..., Hk, G, C, 1 or K]: e^(γlast − γ)
 
 
 def _precision(dtype: jnp.dtype) -> lax.Precision:
@@ -63,7 +67,7 @@ def _prepare(q: Array, k: Array, v: Array, g: Array, beta: Array, *, scale: floa
     q, k = (jnp.moveaxis(x.astype(g.dtype), -3, -2) for x in (q, k))
     v, g, beta = (
         jnp.moveaxis(x.reshape(*lead, size, key_heads, -1, x.shape[-1]), -4, -2)
-        for x in (v.astype(g.dtype), g[..., None], beta[..., None])
+        for x in (v.astype(g.dtype), g if g.ndim == v.ndim else g[..., None], beta[..., None])
     )
     if normalize_qk:
         q, k = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
@@ -73,21 +77,48 @@ def _prepare(q: Array, k: Array, v: Array, g: Array, beta: Array, *, scale: floa
     lower, below = jnp.tri(size, dtype=g.dtype), jnp.tri(size, k=-1, dtype=g.dtype)
     sum_down = functools.partial(jnp.matmul, lower, precision=lax.Precision.HIGHEST)
     g = jnp.where(g < WIPE, WIPE, g)
-    decay = jnp.exp(sum_down(g * below)) * lower
+    if g.shape[-1] == 1:
+        decay = jnp.exp(sum_down(g * below)) * lower
+        scores, gram = (einsum("...ik,...jk->...ij", x, k)[..., None, :, :] * decay for x in (q, k))
+        until_end = decay[..., -1, :, None]
+    else:
+        scores, gram = _grams_by_channel(einsum, q, k, g)
+        until_end = jnp.exp(jnp.matmul(below.T, g, precision=lax.Precision.HIGHEST))
+    solve = beta if size == 1 else _invert(gram * beta * below) * beta.mT
+    return _Chunk(q, k, v, solve, scores, jnp.exp(sum_down(g)), until_end)
 
-    gram = lambda x: einsum("...ik,...jk->...ij", x, k)[..., None, :, :] * decay
-    solve = beta if size == 1 else _invert(gram(k) * beta * below) * beta.mT
-    return _Chunk(q, k, v, solve, gram(q), jnp.exp(sum_down(g)), decay[..., -1, :, None])
+
+def _grams_by_channel(einsum: Callable[..., Array], q: Array, k: Array, g: Array) -> tuple[Array, Array]:
+    """The sums over channels of `x[i]·k[j]·exp(γi − γj)` for `i ≥ j`, with q and then k for x.
+
+    Halving the chunk again and again parts each pair `i > j` once, after some token `m`. The pair's decay is then
+    `exp(γi − γm)·exp(γm − γj)`: a factor for each token, and neither can overflow.
+    """
+    size, k = g.shape[-2], k[..., None, :, :]
+    both, (i, j) = jnp.stack([q[..., None, :, :], k]), np.indices((size, size))
+    grams = jnp.where(i == j, (both * k).sum(-1, keepdims=True), 0)
+    for half in (1 << level for level in range((size - 1).bit_length())):
+        m = (i & -2 * half) + half - 1
+        between = ((j > np.minimum(i, m)) & (j <= np.maximum(i, m))).astype(g.dtype)
+        factor = jnp.exp(jnp.matmul(between, g, precision=lax.Precision.HIGHEST))
+        parted = (i > j) & ((i ^ j) // half == 1)
+        grams = jnp.where(parted, einsum("x...ik,...jk->x...ij", both * factor, k * factor), grams)
+    return grams[0], grams[1]
 
 
 def _advance(dtype: jnp.dtype, state: Array, chunk: _Chunk) -> tuple[Array, Array]:
     """The state `[..., Hv, K, V]` after the chunk, and its output `[..., C, Hv, V]`."""
     einsum = functools.partial(jnp.einsum, precision=_precision(dtype))
     grouped = state.reshape(*chunk.v.shape[:-2], *state.shape[-2:])
-    read = lambda x: chunk.since_start * einsum("...ik,...gkv->...giv", x, grouped)
+    if chunk.since_start.shape[-1] == 1:
+        read = lambda x: chunk.since_start * einsum("...ik,...gkv->...giv", x, grouped)
+        write = lambda u: einsum("...ik,...giv->...gkv", chunk.k, chunk.until_end * u)
+    else:
+        read = lambda x: einsum("...ik,...kv->...iv", x[..., None, :, :] * chunk.since_start, grouped)
+        write = lambda u: einsum("...ik,...iv->...kv", chunk.k[..., None, :, :] * chunk.until_end, u)
     u = einsum("...ij,...jv->...iv", chunk.solve, chunk.v - read(chunk.k))
     out = read(chunk.q) + einsum("...ij,...jv->...iv", chunk.scores, u)
-    grouped = chunk.since_start[..., -1:, :] * grouped + einsum("...ik,...giv->...gkv", chunk.k, chunk.until_end * u)
+    grouped = chunk.since_start[..., -1, :, None] * grouped + write(u)
     out = jnp.moveaxis(out.reshape(*state.shape[:-2], *out.shape[-2:]), -2, -3)
     return grouped.reshape(state.shape), out.astype(dtype)
 
@@ -112,7 +143,7 @@ def dense(
         live = segment_ids >= 0
         later_start = live & (segment_ids != jnp.roll(segment_ids, 1, axis=1)) & (live.cumsum(1) > 1)
         q, k, v, g, beta = (only(live, x) for x in (q, k, v, g, beta))
-        g = jnp.where(later_start[..., None], WIPE, g)
+        g = jnp.where(jnp.expand_dims(later_start, range(2, g.ndim)), WIPE, g)
 
     size = min(CHUNK, tokens)
     spans = -(-tokens // (size * SPAN))

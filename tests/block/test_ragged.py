@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkern import ragged_gated_delta_net
+from jaxkern import GatedDeltaNetState, ragged_gated_delta_net
 from jaxkern._weights import samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit
@@ -33,16 +33,17 @@ def _batch(sizes, dtype, lengths, max_seqlen=None, **indices):
     return (p, x, pool), indices, max_seqlen, dead
 
 
-def _check(implementation, sizes, dtype, batch, format=None, gates=None, **options):
+def _check(implementation, sizes, dtype, batch, format=None, gates=None, delta_dtype=np.float32, **options):
     (p, *args), indices, max_seqlen, dead = _batch(sizes, dtype, **batch)
+    args[1] = dataclasses.replace(args[1], delta=args[1].delta.astype(delta_dtype))
     names = [f"{part}_proj" for part in ("q", "k", "v", "z", "out") if format is not None]
     packed = {name: samples.weight(format, *getattr(p, name).shape, seed=i) for i, name in enumerate(names)}
     args = dataclasses.replace(p, **packed, **(gates or {})), *args
     y, pool = ragged_gated_delta_net(*args, **indices, **options, max_seqlen=max_seqlen, implementation=implementation)
     want_y, want = cases.expected_ragged(*args, **indices, **options)
-    written = ~np.isclose(want.delta, args[2].delta, equal_nan=True).all((1, 2, 3))
+    written = ~np.isclose(want.delta, args[2].delta.astype(np.float32), equal_nan=True).all((1, 2, 3))
     slots = lambda tree, chosen: jax.tree.map(lambda states: np.asarray(states)[chosen], tree)
-    assert_close((y, slots(pool, written)), (want_y, slots(want, written)), limit(dtype))
+    assert_close((y, slots(pool, written)), (want_y, slots(want, written)), max(limit(dtype), limit(delta_dtype)))
     assert_same_bits(slots(pool, ~written), slots(args[2], ~written))
     assert not np.asarray(y)[dead].any()
 
@@ -57,6 +58,13 @@ def test_decode(implementation):
 def test_longer_sequences(implementation, name):
     gates = cases.OTHER_GATES if name == "drafts" else None
     _check(implementation, *cases.setting(implementation), BATCHES[name], gates=gates, residual=name != "prefill")
+
+
+@pytest.mark.sweep
+def test_a_16_bit_pool(implementation):
+    sizes, dtype = cases.setting(implementation)
+    empty = GatedDeltaNetState.zeros(cases.params(sizes, dtype), 6, dtype, delta_dtype=jnp.bfloat16)
+    _check(implementation, sizes, dtype, BATCHES["decode"], delta_dtype=empty.delta.dtype)
 
 
 @pytest.mark.sweep
@@ -93,9 +101,22 @@ def test_vmap_over_pools(implementation):
 
 
 @pytest.mark.slow
-def test_the_xla_form_has_gradients_that_padding_does_not_reach():
-    (p, x, pool), indices, _, dead = _batch(cases.SMALL, jnp.float32, lengths=[3, 2], slots=[1, -1])
+@pytest.mark.sweep
+@pytest.mark.parametrize("length", [3, pytest.param(20, marks=pytest.mark.gpu)], ids=["step", "prefill"])
+def test_gradients_that_padding_does_not_reach(implementation, length):
+    sizes, dtype = cases.setting(implementation)
+    (p, x, pool), indices, _, dead = _batch(sizes, dtype, lengths=[length, 2], slots=[1, -1])
+
+    def on_slot_1(f):
+        def run(p, x, first):
+            y, new = f(p, x, jax.tree.map(lambda states, own: jnp.asarray(states).at[1].set(own), pool, first))
+            return y, jax.tree.map(lambda states: states[1], new)
+
+        return run
+
     first = jax.tree.map(lambda states: states[1], pool)
-    got = cases.with_gradients(lambda p, x: ragged_gated_delta_net(p, x, pool, **indices, implementation="xla")[0])
-    want = cases.with_gradients(lambda p, x: cases.expected(p, x, first, segment_ids=-dead.astype(int))[0])
-    assert_close(got(p, x), want(p, x), limit(jnp.float32, gradient=True))
+    got = cases.with_gradients(
+        on_slot_1(functools.partial(ragged_gated_delta_net, **indices, implementation=implementation))
+    )
+    want = cases.with_gradients(functools.partial(cases.expected, segment_ids=-dead.astype(int)))
+    assert_close(got(p, x, first), want(p, x, first), limit(dtype, gradient=True))

@@ -32,7 +32,16 @@ class Inputs(NamedTuple):
 
 
 def inputs(
-    lead=(1, TOKENS), heads=(1, 1), sizes=(128, 128), dtype="bfloat16", *, slots=None, decay=16, unit=True, seed=0
+    lead=(1, TOKENS),
+    heads=(1, 1),
+    sizes=(128, 128),
+    dtype="bfloat16",
+    *,
+    slots=None,
+    decay=16,
+    unit=True,
+    seed=0,
+    by_channel=False,
 ):
     """Writable NumPy arrays. `lead` is `(*B, T)`; with `slots`, it is `(N,)` and `state` is a pool."""
     normal = functools.partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
@@ -43,6 +52,8 @@ def inputs(
     g = -np.logaddexp(0, normal((*lead, heads[1]))) / decay
     beta = 1 / (1 + np.exp(normal((*lead, heads[1]))))
     state = normal((*(lead[:-1] if slots is None else (slots,)), heads[1], *sizes))
+    if by_channel:
+        g = -np.logaddexp(0, normal((*g.shape, sizes[0]))) * np.geomspace(1 / 16, 4, sizes[0], dtype=np.float32) / decay
     return Inputs(*(x.astype(jnp.dtype(dtype)) for x in (q, k, v)), g, beta, state)
 
 

@@ -1,6 +1,7 @@
 """What the compilers make of the delta rule for an H100, on the benchmarks' shapes. No GPU is needed."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -118,7 +119,7 @@ def test_the_widest_heads_fit_in_shared_memory():
     def f(*args):
         return jaxkern.gated_delta_rule(*args, normalize_qk=True, segment_ids=(args[3][..., 0] < -1).cumsum(1))
 
-    assert compile_backward(shapes((1, 1000), (2, 4), (256, 256)), f).kernels
+    assert compile_backward(shapes((1, 1000), (2, 4), (256, 512)), f).kernels
 
 
 def test_the_fused_kernels_fit_with_every_option():
@@ -166,3 +167,46 @@ def test_a_pool_sharded_by_head_is_updated_in_place(kind, length):
     program = offline.compile(f, *x, donate_argnums=5)
     assert program.launches and not program.collectives
     program.assert_in_place(array(64, 16, 128, 128, dtype="float32"))
+
+
+def by_channel(x):
+    return x._replace(g=array(*x.g.shape, x.k.shape[-1], dtype="float32"))
+
+
+def test_a_gate_for_each_channel():
+    f = functools.partial(jaxkern.gated_delta_rule, normalize_qk=True)
+    program = compile_backward(by_channel(shapes((4, 4096), (16, 16))), f)
+    program.assert_clean(SPILL_BUDGET)
+    assert program.launches == 4
+
+
+@pytest.mark.parametrize("gates", [lambda x: x, by_channel], ids=["one_gate", "by_channel"])
+def test_decode_reads_a_16_bit_pool_in_place(gates):
+    x = gates(shapes((64,), (16, 32)))._replace(state=array(128, 32, 128, 128))
+    program = compile_ragged(x, 64, max_seqlen=1)
+    program.assert_clean(SPILL_BUDGET)
+    program.assert_in_place(x.state)
+    assert program.launches == 1 and " fusion(" not in program.hlo
+
+
+def test_mixed_steps_copy_neither_their_pools_nor_their_outputs():
+    def layers(q, k, v, g, beta, pool, cu_seqlens, slots):
+        saves = jax.numpy.zeros(len(q), int).at[: len(slots)].set(slots + 1)
+        for _ in range(2):
+            v, pool = jaxkern.ragged_gated_delta_rule(q, k, v, g, beta, pool, cu_seqlens, slots, save_slots=saves)
+        return v, pool
+
+    x = shapes((4096,), (16, 32), slots=256)
+    program = compile_ragged(x, 33, layers)
+    program.assert_clean(SPILL_BUDGET)
+    program.assert_in_place(x.state)
+    assert not re.search(r"bf16\[(1,)?4096,(4096|32,128)\]\S* copy\(", program.hlo)
+
+
+def test_ragged_gradients_take_the_fused_kernel():
+    def f(*args):
+        return jaxkern.ragged_gated_delta_rule(*args, 1000 * np.arange(9), np.arange(8), normalize_qk=True)
+
+    program = compile_backward(shapes((8192,), (16, 32), slots=8), f)
+    program.assert_clean(SPILL_BUDGET)
+    assert "delta_rule_pullback" in program.ptxas

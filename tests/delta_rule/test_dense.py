@@ -59,6 +59,7 @@ def test_prefill_and_then_single_steps_equal_one_call(implementation):
         ((1, 1), (96, 192)),
         sweep((2, 4), (64, 128)),
         sweep((1, 2), (256, 256)),
+        sweep((1, 1), (256, 512)),
         sweep((16, 48), (128, 128)),
         sweep((1, 3), (20, 7)),
     ],

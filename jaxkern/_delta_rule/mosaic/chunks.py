@@ -46,6 +46,10 @@ class Gate(enum.IntEnum):
     GROWTH = 7  # log2 of a bound on how much the token can stretch the state.
 
 
+# Where each key channel has its own decay, these rows hold exp(γlast) instead: one for each panel of channels.
+DECAYS = Gate.GAMMA, Gate.GROWTH
+
+
 def read_span(table: Ref, sequence: jax.Array) -> Span[jax.Array]:
     # The barrier keeps the loads together, so that their latency is paid once.
     return lax.optimization_barrier(Span(*(table[sequence, n] for n in range(len(Span._fields)))))
@@ -103,6 +107,7 @@ class Tokens:
     normalize: bool
     live: jax.Array | None  # [rows, chunks, 64]: 1.0, or 0.0 on padding. None if all within T count.
     origins: jax.Array | None = None  # [chunks]: each chunk's first token, where sequences share the one row.
+    log_decay: jax.Array | None = None  # For a gate on each channel: float16 in base 2, in panels by value head.
 
     @property
     def padded(self) -> jax.Array | None:
@@ -128,6 +133,9 @@ class Prepared(NamedTuple):
     solve: jax.Array  # [items, 64, 64]
     gates: jax.Array  # [items, 8, 64]
     growth: jax.Array  # [items]: Gate.GROWTH, summed.
+    # For a gate on each channel.
+    decayed: jax.Array | None = None  # [items, 3, key panels, 64, 64]: Qs, Ks and Kw.
+    products: jax.Array | None = None  # [items, 64, 64]: P.
 
 
 def to_panels(x: jax.Array, panels: int) -> jax.Array:
@@ -175,6 +183,11 @@ def across(gates: Ref, gate: Gate) -> jax.Array:
 def chunk_decay(gates: Ref) -> jax.Array:
     """exp(γlast)."""
     return jnp.exp2(gates[Gate.GAMMA, CHUNK - 1])
+
+
+def decays(gates: Ref, panels: int, *, by_channel: bool = False) -> list[jax.Array]:
+    """What each tile of Sᵀ is multiplied by across the chunk."""
+    return [across(gates, row) for row in DECAYS[:panels]] if by_channel else [chunk_decay(gates)] * panels
 
 
 def operands(ref: Ref) -> list[Tile]:

@@ -8,6 +8,7 @@ from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, recurrent, residuals, sweep
+from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Tokens
 
 
@@ -61,7 +62,9 @@ def forward(
     if segment_ids is not None:
         beta = jnp.where(segment_ids[..., None] >= 0, beta, 0)
     values = chunks.to_panels(v, dims.value_panels)
-    results = sweep.forward(tokens, _by_chunk(g), _by_chunk(beta), spans, values, states, config=config, keep=keep)
+    tokens = levels.with_gates(tokens, g)
+    log_decay = _by_chunk(g) if tokens.log_decay is None else None
+    results = sweep.forward(tokens, log_decay, _by_chunk(beta), spans, values, states, config=config, keep=keep)
     out = chunks.from_panels(results["out"], dims.heads, dims.value_size)
     return out, results["final"], residuals.keep(dims, results) if keep else ()
 

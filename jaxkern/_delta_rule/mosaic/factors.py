@@ -20,7 +20,12 @@ class Loaded:
     computed = False
 
     @property
-    def inputs(self) -> dict[str, jax.Array]:
+    def by_channel(self) -> bool:
+        """Whether q, k and P come from here too, as they do for a gate on each channel."""
+        return self.prepared.decayed is not None
+
+    @property
+    def inputs(self) -> dict[str, jax.Array | None]:
         return self.prepared._asdict()
 
     def outputs(self, dims: Dims, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
@@ -29,6 +34,13 @@ class Loaded:
     def fetch(self, refs: Refs, item: jax.Array, stage: Any, barrier: Ref) -> None:
         plgpu.copy_gmem_to_smem(refs.solve.at[item], stage.solve, barrier)
         plgpu.copy_gmem_to_smem(refs.gates.at[item], stage.gates, barrier)
+        if not self.by_channel:
+            return
+        for n, target in enumerate((stage.q, stage.k, stage.written)):
+            for panel in range(0 if target is None else target.shape[0]):
+                plgpu.copy_gmem_to_smem(refs.decayed.at[item, n, panel], target.at[panel], barrier)
+        if stage.products is not None:
+            plgpu.copy_gmem_to_smem(refs.products.at[item], stage.products, barrier)
 
     def complete(self, refs: Refs, item: jax.Array, stage: Any) -> None:
         """They arrive complete."""
@@ -46,6 +58,7 @@ class Computed:
     normalize: bool
     keep: bool  # Whether the kernel also returns the fields of `Prepared`.
     computed = True
+    by_channel = False
 
     @property
     def inputs(self) -> dict[str, jax.Array]:

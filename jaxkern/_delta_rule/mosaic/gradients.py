@@ -110,11 +110,11 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
     dg, dbeta = results["dgates"].sum(1).reshape(2, dims.rows, dims.heads, -1).mT
     dq, dk, dg, dbeta = map(tokens.in_order, (results["dq"], results["dk"], dg, dbeta))
     if work.normalize and not work.projects:
-        dq, dk = _project(tokens, tokens.q, dq), _project(tokens, tokens.k, dk)
+        dq, dk = project(tokens, tokens.q, dq), project(tokens, tokens.k, dk)
     return dq, dk, dg, dbeta
 
 
-def _project(tokens: Tokens, x: jax.Array, dx: jax.Array) -> jax.Array:
+def project(tokens: Tokens, x: jax.Array, dx: jax.Array) -> jax.Array:
     """Turns the gradient with the normalising factor held fixed into the whole gradient."""
     wide, wide_dx = (y.reshape(*y.shape[:2], tokens.dims.key_heads, -1).astype(jnp.float32) for y in (x, dx))
     if tokens.live is not None:

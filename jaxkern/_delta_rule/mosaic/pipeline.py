@@ -2,7 +2,7 @@
 
 One or two consumer warpgroups each keep 64 value channels of Sᵀ in registers for the whole piece, and take it across
 one chunk after another. The producer stays ahead of them: it fills a ring of chunks by TMA, zeroes the rows of padding,
-and computes P, which is cheaper than reading it from memory.
+and computes P, which is cheaper than reading it from memory. With a gate for each channel, it reads P too.
 
 The kernels, `scan` and `summary`, hand the loop its parts: where each chunk's WY factors come from, a step of `steps`,
 and an `Epilogue`.
@@ -41,6 +41,8 @@ class Stage(NamedTuple):
     solve: Any
     gates: Any
     raw_gates: Any
+    written: Any
+    products: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Pipeline:
             grid=(count,),
             warpgroups=self.job.consumers + 1,
             inputs={
-                "q": tokens.q if self.uses_q else None,
+                "q": tokens.q if self._computes_scores else None,
                 "k": tokens.k,
                 "values": values,
                 "live": tokens.live,
@@ -77,13 +79,22 @@ class Pipeline:
         )
 
     @property
+    def _computes_scores(self) -> bool:
+        return self.uses_q and not self.factors.by_channel
+
+    @property
+    def key_tiles(self) -> int:
+        """In a stage: the keys', and `solve`."""
+        return self.job.dims.key_panels * (1 + self.factors.by_channel) + 1
+
+    @property
     def _stage_tiles(self) -> int:
-        return self.job.dims.key_panels * (1 + self.uses_q) + self.job.consumers + 1
+        return self.key_tiles + self.uses_q * (self.job.dims.key_panels + self.factors.by_channel) + self.job.consumers
 
     @property
     def stages(self) -> int:
         """As many as shared memory holds."""
-        fixed_tiles = self.job.consumers * self.epilogue.staging_tiles + self.uses_q + self.factors.computed
+        fixed_tiles = self.job.consumers * self.epilogue.staging_tiles + self._computes_scores + self.factors.computed
         stage = self._stage_tiles * tiles.BYTES + (len(Gate) + 2 * self.factors.computed) * CHUNK * 4
         return min(_MOST_STAGES, (launch.SHARED_BYTES - fixed_tiles * tiles.BYTES - 1024) // stage)
 
@@ -97,15 +108,17 @@ class Pipeline:
             solve=tiles.shared(stages, dtype=dtype),
             gates=plgpu.SMEM((stages, len(Gate), CHUNK), jnp.float32),
             raw_gates=plgpu.SMEM((stages, 2, CHUNK), jnp.float32) if computed else None,
+            written=keys if self.factors.by_channel else None,
+            products=tiles.shared(stages, dtype=dtype) if self.factors.by_channel and self.uses_q else None,
         )
         return {
             "ring": Ring.allocate(buffers, stages, copies=self._stage_tiles + (not computed), consumers=job.consumers),
-            "scores": tiles.shared(dtype=dtype) if self.uses_q else None,
+            "scores": tiles.shared(dtype=dtype) if self._computes_scores else None,
             "staging": tiles.shared(job.consumers, staging, dtype=dtype) if staging else None,
             "work": tiles.shared(dtype=jnp.float16) if computed else None,
             # Where the producer works on a stage after it has arrived, the consumers wait for this instead.
             "ready": plgpu.Barrier(num_barriers=stages) if computed or padded else None,
-            "scored": plgpu.Barrier() if self.uses_q else None,
+            "scored": plgpu.Barrier() if self._computes_scores else None,
         }
 
     def specialize(self, consume: Callable[[], None], produce: Callable[[], None]) -> None:
@@ -117,14 +130,15 @@ class Pipeline:
 
     def produce(self, block: Block, ring: Ring) -> None:
         """Fills the buffers that `ring` has."""
-        refs, dims, uses_q = block.refs, self.job.dims, ring.buffers.q is not None
+        refs, dims, uses_q = block.refs, self.job.dims, self._computes_scores and ring.buffers.q is not None
         key_panel = launch.divide(block.head, dims.group)[0] * dims.key_panels
         operands = [
             (refs.k, key_panel, ring.buffers.k),
             (refs.values, block.head * dims.value_panels + block.first_panel, ring.buffers.values),
             (refs.q, key_panel, ring.buffers.q),
         ]
-        operands = [operand for operand in operands if operand[2] is not None]
+        from_tokens = operands[1:2] if self.factors.by_channel else operands
+        operands = [operand for operand in from_tokens if operand[2] is not None]
 
         def fetch(n: jax.Array) -> None:
             stage = ring.stage(n)
@@ -164,7 +178,9 @@ class Pipeline:
         refs, arrived = block.refs, ring if block.refs.ready is None else ring._replace(full=block.refs.ready)
         consumer = launch.warpgroup()
 
-        def scores() -> Tile:
+        def scores(own: Stage) -> Tile:
+            if own.products is not None:
+                return Tile(own.products)
             plgpu.barrier_wait(refs.scored)
             return Tile(refs.scores)
 
@@ -172,7 +188,10 @@ class Pipeline:
             own = ring.at(ring.stage(n))
             q, k = [] if own.q is None else chunks.operands(own.q), chunks.operands(own.k)
             values = lambda: tiles.load(own.values.at[consumer], transposed=True)
-            chunk = steps.Chunk(q, k, Tile(own.solve), own.gates, values, scores)
+            written = k if own.written is None else chunks.operands(own.written)
+            chunk = steps.Chunk(
+                q, k, written, Tile(own.solve), own.gates, values, lambda: scores(own), self.factors.by_channel
+            )
             arrived.wait(n)
             state = advance(chunk, state, self.epilogue.at(block, consumer, n))
             if not self.epilogue.token_tiles:  # Otherwise, saving the tokens has put these reads before the next copy.

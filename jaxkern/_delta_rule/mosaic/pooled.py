@@ -13,7 +13,8 @@ from jaxkern._common import in_place
 from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
-from jaxkern._delta_rule.mosaic import chunks, prepare, residuals, sweep
+from jaxkern._delta_rule.mosaic import chunks, residuals, sweep
+from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.sequences import CHUNK, Span
 
 
@@ -34,7 +35,9 @@ def ragged(
     assert tokens.origins is not None and tokens.live is not None
     dims, slots = tokens.dims, in_place.new_ref(pool)
     positions = jnp.minimum(tokens.origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32), len(v) - 1)
-    prepared = prepare.prepare(tokens, *(only(tokens.live != 0, x[None, positions]) for x in (g, beta)))
+    live, tokens = tokens.live != 0, levels.with_gates(tokens, g[None])
+    by_chunk = lambda x: only(live, x[None, positions])
+    prepared = sweep.prepare_chunks(tokens, by_chunk(g) if tokens.log_decay is None else None, by_chunk(beta))
     spans, values, states = (
         jnp.stack(span, axis=1),
         chunks.to_panels(v[None], dims.value_panels),

@@ -104,8 +104,8 @@ class Keys(NamedTuple):
     q_norm: jax.Array
 
 
-def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys:
-    """Also puts the normalising factors in `table`. Without `q`, they are 1."""
+def norms(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> tuple[jax.Array, ...]:
+    """K Kᵀ, its diagonal, and the factors that normalise k and q, which also go in `table`. Without `q`, they are 1."""
     ones = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), fragments.ROW)
     q_norm = ones if q is None else jax.lax.rsqrt(masks.diagonal(_gram(q, live)) + 1e-6)
     table[Gate.Q_NORM] = q_norm
@@ -113,6 +113,12 @@ def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys
     k_square = masks.diagonal(gram)
     k_norm = ones if q is None else jax.lax.rsqrt(k_square + 1e-6)
     table[Gate.K_NORM] = k_norm
+    return gram, k_square, k_norm, q_norm
+
+
+def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys:
+    """Takes the arguments of `norms`."""
+    gram, k_square, k_norm, q_norm = norms(q, k, table, live)
     minus_gram = gram * tiles.by_row(-k_norm)
     if q is not None:
         plgpu.commit_smem()
@@ -136,7 +142,7 @@ def value_head(keys: Keys, raw: Ref, scale: float, table: Ref, solve: Ref, work:
     table[Gate.WRITE] = jnp.exp2(table[Gate.GAMMA, CHUNK - 1] - gamma) * k_norm * beta
 
     minus_lower = minus_gram * chunks.decay_matrix(table) * chunks.across(table, Gate.BETA)
-    tiles.store(solve, _invert(minus_lower, work))
+    tiles.store(solve, invert(minus_lower, work))
     plgpu.commit_smem()
     return growth
 
@@ -156,7 +162,7 @@ def _gram(panels: Ref, live: Ref | None) -> jax.Array:
     return jnp.where(tiles.by_row(tiles.row_vector(live)) * tiles.by_column(tiles.column_vector(live)) != 0, gram, 0)
 
 
-def _invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
+def invert(minus_lower: jax.Array, work: Ref) -> jax.Array:
     """(I + L)⁻¹ from −L, for a strictly lower triangular L, with float16 operands.
 
     Both steps are as stable as plain substitution, which a Neumann series is not when keys repeat.

@@ -322,7 +322,8 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
         return Tile(refs.weights.at[1])
 
     values = lambda: tiles.load(dout.at[own], transposed=True)
-    chunk = steps.Chunk(chunks.operands(q), chunks.operands(k), Tile(refs.solve_tile), gates, values, scores)
+    keys = chunks.operands(k)
+    chunk = steps.Chunk(chunks.operands(q), keys, keys, Tile(refs.solve_tile), gates, values, scores)
     plgpu.barrier_wait((refs.ring.full if refs.live is None else refs.cleaned).at[stage])
     dstate = steps.reverse(chunk, dstate, _Results(refs))
 

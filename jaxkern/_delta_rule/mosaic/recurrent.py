@@ -41,9 +41,12 @@ class _Plan:
     parts: int  # Blocks for each head.
     scale: float
     normalize: bool
+    by_channel: bool  # Whether each key channel has its own decay.
 
 
-def _plan(q: jax.Array, v: jax.Array, count: int, scale: float, normalize: bool, config: DeltaRuleConfig) -> _Plan:
+def _plan(
+    q: jax.Array, v: jax.Array, g: jax.Array, count: int, scale: float, normalize: bool, config: DeltaRuleConfig
+) -> _Plan:
     """For `count` sequences."""
     dims = chunks.Dims(len(q), 0, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
     keys, channels = dims.key_panels * tiles.SIZE, dims.value_panels * tiles.SIZE
@@ -51,12 +54,18 @@ def _plan(q: jax.Array, v: jax.Array, count: int, scale: float, normalize: bool,
     parts = config.v_splits or channels // widest
     if config.v_splits is None and count * dims.heads * parts < 2 * device.sm_count():
         parts = channels // 32  # A small batch fills the GPU only with narrow windows.
-    return _Plan(dims, windows.Rows((keys, math.gcd(widest, channels // parts))), parts, scale, normalize)
+    return _Plan(
+        dims, windows.Rows((keys, math.gcd(widest, channels // parts))), parts, scale, normalize, g.ndim == v.ndim
+    )
 
 
 def _in_panels(dims: chunks.Dims, q: jax.Array, k: jax.Array, v: jax.Array) -> dict[str, jax.Array]:
     q, k = (chunks.to_panels(x, dims.key_panels) for x in (q, k))
     return {"q": q, "k": k, "v": chunks.to_panels(v, dims.value_panels)}
+
+
+def _gates(plan: _Plan, g: jax.Array, beta: jax.Array) -> dict[str, jax.Array]:
+    return {"g": chunks.to_panels(g, plan.dims.key_panels) if plan.by_channel else g, "beta": beta}
 
 
 def recurrent(
@@ -74,7 +83,7 @@ def recurrent(
     live: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The output and last states of `spans` that cover `[rows, T, ...]` inputs. `live [rows, T]` is 0 on padding."""
-    plan = _plan(q, v, len(spans), scale, normalize, config)
+    plan = _plan(q, v, g, len(spans), scale, normalize, config)
     dims, tokens = plan.dims, _in_panels(plan.dims, q, k, v)
 
     def body(refs: Refs, sequence: jax.Array, head: jax.Array, part: jax.Array) -> None:
@@ -84,7 +93,9 @@ def recurrent(
         "delta_rule_recurrent",
         body,
         grid=(len(spans), dims.heads, plan.parts),
-        inputs=tokens | {"g": g, "beta": beta, "spans": spans, "live": live, "saves": None, "initial": states.initial},
+        inputs=tokens
+        | _gates(plan, g, beta)
+        | {"spans": spans, "live": live, "saves": None, "initial": states.initial},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype), "final": states.final},
         reduction_bytes=_REDUCTION_BYTES,
     )
@@ -113,7 +124,7 @@ def decode(
 
     The output is written `onto` that of other sequences, if given, and then nothing is zeroed.
     """
-    plan = _plan(q, v, writes.size, scale, normalize_qk, config)
+    plan = _plan(q, v, g, writes.size, scale, normalize_qk, config)
     dims, tokens, memory = plan.dims, _in_panels(plan.dims, q, k, v), in_place.new_ref(pool)
     clearing, work = pl.cdiv(q.shape[1], _CLEARED) * (onto is None), (writes.shape[1], dims.heads, plan.parts)
     out = None if onto is None else in_place.new_ref(chunks.to_panels(onto, dims.value_panels))
@@ -132,7 +143,7 @@ def decode(
         "delta_rule_recurrent",
         body,
         grid=(dims.rows, clearing + math.prod(work)),
-        inputs=tokens | indices | {"g": g, "beta": beta, "live": None, "pool": memory, "out": out},
+        inputs=tokens | indices | _gates(plan, g, beta) | {"live": None, "pool": memory, "out": out},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype) if out is None else None},
         reduction_bytes=_REDUCTION_BYTES,
     )
@@ -233,7 +244,9 @@ def _run(
             at = (span.row, token)
             (q, q_across, q_norm), (k, k_across, k_norm) = key_vector(refs.q, token), key_vector(refs.k, token)
             v, beta = vector(refs.v.at[*at, channels], 1), refs.beta[*at, head]
-            decay = jnp.exp(refs.g[*at, head])
+            if plan.by_channel:
+                state *= broadcast(jnp.exp(vector(refs.g.at[*at, pl.ds(head * keys, keys)], 0)), 0)
+            decay = 1.0 if plan.by_channel else jnp.exp(refs.g[*at, head])
             # Both sums read the old state, so they run side by side.
             recalled, queried = ((state * broadcast(x, 0)).sum(0) * decay for x in (k, q))
             update = (v - recalled * k_norm) * (beta * k_norm)

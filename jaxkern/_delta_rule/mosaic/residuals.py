@@ -5,14 +5,15 @@ import jax.numpy as jnp
 
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, sweep
+from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, Tokens
 from jaxkern._delta_rule.sequences import LOG2_E, WIPE
 
 
 def keep(dims: Dims, results: dict[str, jax.Array]) -> tuple[jax.Array, ...]:
     """Each as `[rows, heads, chunks, ...]`."""
-    kept = (results[name] for name in (*Prepared._fields, "states", "errors"))
-    return tuple(x.reshape(dims.rows, dims.heads, dims.chunks, *x.shape[1:]) for x in kept)
+    kept = (results.get(name) for name in ("states", "errors", *Prepared._fields))
+    return tuple(x.reshape(dims.rows, dims.heads, dims.chunks, *x.shape[1:]) for x in kept if x is not None)
 
 
 def pull_back(
@@ -26,8 +27,8 @@ def pull_back(
     config: DeltaRuleConfig,
 ) -> tuple[jax.Array, ...]:
     """dq, dk, dv, dg, dbeta, and the first states' gradient. No span has more than `longest` chunks."""
-    dims = tokens.dims
-    *parts, states, errors = (x.reshape(dims.items, *x.shape[3:]) for x in kept)
+    dims, tokens = tokens.dims, levels.with_gates(tokens, g)
+    states, errors, *parts = (x.reshape(dims.items, *x.shape[3:]) for x in kept)
     dout, dstates = (
         chunks.to_panels(dout, dims.value_panels),
         chunks.States(dlast, jax.ShapeDtypeStruct(dlast.shape, dlast.dtype)),

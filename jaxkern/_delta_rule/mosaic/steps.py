@@ -26,11 +26,20 @@ class Chunk:
     """A chunk's operands in shared memory."""
 
     q: Sequence[Tile]
-    k: Sequence[Tile]
+    k: Sequence[Tile]  # The keys that read the state.
+    written: Sequence[Tile]  # Those that write to it. With one gate a head, they are the same.
     solve: Tile
     gates: Ref
     values: Callable[[], jax.Array]  # Loads Vᵀ, or in reverse dOᵀ.
     scores: Callable[[], Tile]  # Waits for P.
+    by_channel: bool = False
+
+    def decays(self) -> list[jax.Array]:
+        return chunks.decays(self.gates, len(self.k), by_channel=self.by_channel)
+
+
+def _times(state: State, decays: Sequence[jax.Array]) -> State:
+    return [s * decay for s, decay in zip(state, decays, strict=True)]
 
 
 class Results(Protocol):
@@ -58,8 +67,8 @@ def forward(chunk: Chunk, state: State, results: Results) -> State:
     if results.wanted:
         querying = queue.start(*((s, q.T) for s, q in zip(narrow, chunk.q, strict=True)))
     results.save_state(narrow)
-    values, read, decay = chunk.values(), chunks.across(gates, Gate.READ), chunks.chunk_decay(gates)
-    state = [s * decay for s in state]
+    values, read = chunk.values(), chunks.across(gates, Gate.READ)
+    state = _times(state, chunk.decays())
 
     (recalled,) = queue.finish(recalling)
     solving = queue.start((values.astype(jnp.float32) - recalled * read, chunk.solve.T))
@@ -73,7 +82,7 @@ def forward(chunk: Chunk, state: State, results: Results) -> State:
         narrow_errors = errors.astype(values.dtype)
         attending = queue.start((narrow_errors, scores.T), onto=out)
     update = (errors * write).astype(values.dtype)
-    updating = [queue.start((update, k), onto=s) for s, k in zip(state, chunk.k, strict=True)]
+    updating = [queue.start((update, k), onto=s) for s, k in zip(state, chunk.written, strict=True)]
     if results.wanted:
         results.save_tokens(queue.finish(attending)[0], narrow_errors)
     return queue.finish(*updating)
@@ -86,10 +95,9 @@ def reverse(chunk: Chunk, state: State, results: Results) -> State:
     """
     queue, gates = wgmma.Queue(), chunk.gates
     narrow = results.state_operands(state)
-    recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.k, strict=True)))
+    recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.written, strict=True)))
     results.save_state(narrow)
-    decay = chunks.chunk_decay(gates)
-    state = [s * decay for s in state]
+    state = _times(state, chunk.decays())
     dout = chunk.values()
     queried = (dout.astype(jnp.float32) * chunks.across(gates, Gate.QUERY)).astype(dout.dtype)
 
@@ -110,9 +118,9 @@ def reverse_linear(chunk: Chunk, state: State, results: Results) -> State:
     """`reverse` where dO is zero, which leaves no use for q and P."""
     gates, narrow = chunk.gates, results.state_operands(state)
     queue = wgmma.Queue()
-    recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.k, strict=True)))
-    write, decay = chunks.across(gates, Gate.WRITE), chunks.chunk_decay(gates)
-    state = [s * decay for s in state]
+    recalling = queue.start(*((s, k.T) for s, k in zip(narrow, chunk.written, strict=True)))
+    write = chunks.across(gates, Gate.WRITE)
+    state = _times(state, chunk.decays())
 
     solving = queue.start((queue.finish(recalling)[0] * write, chunk.solve))
     read = chunks.across(gates, Gate.READ)

@@ -68,7 +68,7 @@ def summarize(
             "forgets": jax.ShapeDtypeStruct(shape[:2], jnp.int32),
         },
         scratch={
-            "keys_loaded": plgpu.Barrier(num_arrivals=dims.key_panels + 2, num_barriers=loop.stages)
+            "keys_loaded": plgpu.Barrier(num_arrivals=loop.key_tiles + 1, num_barriers=loop.stages)
             if job.reverse
             else None
         },
@@ -90,7 +90,7 @@ def _first_state(block: Block) -> steps.State:
 def _keys_only(block: Block) -> Ring:
     """The ring of the linear part in reverse, where dO is zero and so there is no use for q."""
     ring = block.refs.ring
-    return Ring(ring.buffers._replace(q=None, values=None), block.refs.keys_loaded, ring.empty)
+    return Ring(ring.buffers._replace(q=None, values=None, products=None), block.refs.keys_loaded, ring.empty)
 
 
 def _produce(loop: Pipeline, block: Block) -> None:

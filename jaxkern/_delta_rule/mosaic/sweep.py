@@ -9,6 +9,8 @@ from jaxkern._common import device
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import compose, factors, gaps, gradients, pieces, prepare, pullback, scan, summary
 from jaxkern._delta_rule.mosaic.blocks import Pass
+from jaxkern._delta_rule.mosaic.channels import gradients as channel_gradients
+from jaxkern._delta_rule.mosaic.channels import prepare as channel_prepare
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
 _SHORTEST_PIECE = 20  # In chunks. Shorter ones do not repay the two extra launches.
@@ -123,9 +125,14 @@ def _pullback_pieces(dims: Dims, config: DeltaRuleConfig) -> int | None:
     return best if config.v_splits == 1 or fused(best) < apart else None
 
 
+def prepare_chunks(tokens: Tokens, log_decay: jax.Array | None, beta: jax.Array) -> Prepared:
+    """Takes the arguments of `prepare.raw_gates`. `log_decay` is None where `tokens` has one for each channel."""
+    return channel_prepare.prepare(tokens, beta) if log_decay is None else prepare.prepare(tokens, log_decay, beta)
+
+
 def forward(
     tokens: Tokens,
-    log_decay: jax.Array,
+    log_decay: jax.Array | None,
     beta: jax.Array,
     spans: jax.Array,
     values: jax.Array,
@@ -136,11 +143,11 @@ def forward(
 ) -> dict[str, jax.Array]:
     """Prepares and scans whole rows. With `keep`, the results include the fields of `Prepared`."""
     dims = tokens.dims
-    if _prepares_in_scan(dims, config, keep):
+    if log_decay is not None and _prepares_in_scan(dims, config, keep):
         job = Pass(dims, tokens.scale, pieces.alike(dims.rows, 1), consumers=2, reverse=False)
         computed = factors.Computed(prepare.raw_gates(log_decay, beta), tokens.scale, tokens.normalize, keep)
         return scan.scan(job, tokens, computed, spans, values, states, keep=keep)
-    prepared = prepare.prepare(tokens, log_decay, beta)
+    prepared = prepare_chunks(tokens, log_decay, beta)
     results = sweep(tokens, prepared, spans, values, states, longest=dims.chunks, config=config, keep=keep)
     return results | prepared._asdict()
 
@@ -156,12 +163,12 @@ def backward(
     config: DeltaRuleConfig,
     **kept: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """dq, dk and dv in panels, dg and dbeta as `[rows, T, heads]`, and the first states' gradient.
+    """dq, dk and dv in panels, dg and dbeta as `[rows, T, heads, ...]`, and the first states' gradient.
 
     The forward pass kept `states` and `errors`.
     """
     dims, ragged = tokens.dims, tokens.origins is not None
-    if parts := _pullback_pieces(dims, config):
+    if tokens.log_decay is None and (parts := _pullback_pieces(dims, config)):
         cuts = pieces.alike(len(spans), min(parts, longest))
         if ragged and len(spans) > 1 and config.pieces is None:  # The sequences share the pieces of their row.
             cuts = pieces.alike(len(spans), 1)
@@ -171,7 +178,7 @@ def backward(
         starts = _starts(job, tokens, prepared, spans, dout, dstates, config)
         return pullback.run(job, tokens, prepared, spans, dout, dstates, starts, **kept)
     back = sweep(tokens, prepared, spans, dout, dstates, longest=longest, config=config, reverse=True, keep=True)
-    dq, dk, dg, dbeta = gradients.gradients(
+    dq, dk, dg, dbeta = (gradients if tokens.log_decay is None else channel_gradients).gradients(
         tokens, gates=prepared.gates, dstates=back["states"], dout=dout, dv=back["out"], **kept
     )
     return dq, dk, tokens.in_order(back["out"]), dg, dbeta, back["final"]
