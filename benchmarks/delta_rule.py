@@ -12,14 +12,19 @@ from jax import Array
 import jaxkern
 from benchmarks import noise
 from benchmarks.case import Case, Script, Table
-from benchmarks.peers import delta_rule_xla
+from benchmarks.peers import delta_rule_jla, delta_rule_xla
 from jaxkern._common.accuracy import limit
 
 SIZE = 128
 SHAPES = [(1, 32768, 16, 32), (1, 8192, 16, 32), (8, 4096, 16, 16), (1, 32768, 2, 8)]  # B, T, Hk, Hv
 DECODE_BATCHES = [64, 256]
-DECAYS = {"mixed": (1e-3, 1.6), "slow": (2**-12, 2**-12)}  # The rates of the first head and the last.
+DECAYS = {
+    "mixed": (1e-3, 1.6),
+    "slow": (2**-12, 2**-12),
+    "by channel": (1e-3, 1.6),
+}  # The rates of the first head and the last.
 PREFILL, DRAFTS, DRAFT = 8064, 32, 4
+DOCUMENTS = [3000, 100, 1500, 700, 2000, 892]
 
 _INPUTS = (
     "Rows are batch × tokens, key heads/value heads. K = V = 128, bfloat16, `normalize_qk=True`, with a state in and "
@@ -33,6 +38,10 @@ TABLES = {
         "Gated delta rule: forward and backward",
         "The same inputs, with gradients for q, k, v, g, beta and the state, from cotangents on both results.",
         chart=True,
+    ),
+    "documents": Table(
+        "Gated delta rule: gradients of a ragged call",
+        f"Sequences of {', '.join(map(str, DOCUMENTS))} tokens at 16/32 heads, with backward.",
     ),
     "decode": Table(
         "Gated delta rule: decode",
@@ -56,7 +65,9 @@ def inputs(
     seeds = iter(range(6))
     normal = lambda *shape: noise.normal(next(seeds), batch, *shape)
     q, k, v = (normal(tokens, count, size).astype(dtype) for count in (key_heads, key_heads, heads))
-    g = jax.nn.softplus(normal(tokens, heads)) * -np.geomspace(*DECAYS[decay], heads, dtype=np.float32)
+    rates = np.geomspace(*DECAYS[decay], heads, dtype=np.float32)
+    rates = np.repeat(rates[:, None], size, axis=1) if decay == "by channel" else rates
+    g = jax.nn.softplus(normal(tokens, *rates.shape)) * -rates
     return q, k, v, g, jax.nn.sigmoid(normal(tokens, heads)), normal(heads, size, size)
 
 
@@ -89,16 +100,16 @@ def calls(mode: str, *sizes: Any) -> dict[str, Any]:
     }
 
 
-def _decode_inputs(batch: int) -> tuple[Array, ...]:
+def _decode_inputs(batch: int, dtype: str) -> tuple[Array, ...]:
     *tokens, pool = inputs(batch, 1, 16, 32)
     slots = np.random.default_rng(1).permutation(batch).astype(np.int32)
-    return *(x[:, 0] for x in tokens), pool, jnp.arange(batch + 1), jnp.asarray(slots)
+    return *(x[:, 0] for x in tokens), pool.astype(dtype), jnp.arange(batch + 1), jnp.asarray(slots)
 
 
 def _decoded(*args: Array) -> tuple[Array, Array]:
     *tokens, pool, _, slots = args
     out, states = _float32(*(x[:, None] for x in tokens), pool[slots])
-    return out[:, 0], pool.at[slots].set(states)
+    return out[:, 0], pool.astype(states.dtype).at[slots].set(states)
 
 
 def _mixed_inputs() -> tuple[Array, ...]:
@@ -127,39 +138,76 @@ def _mixed_exact(save: bool, *args: Array) -> tuple[Array, Array]:
     return jnp.concatenate([prefill[0], out]), jnp.concatenate([first, last, saved if save else pool[1 + DRAFTS :]])
 
 
+def _document_inputs() -> tuple[Array, ...]:
+    tokens = [x[0] for x in inputs(1, sum(DOCUMENTS), 16, 32)[:5]]
+    return *tokens, tokens[2][::-1], jnp.asarray(np.cumsum([0, *DOCUMENTS]))
+
+
+def _document_gradients(ragged: bool, exact: bool, *args: Array) -> tuple:
+    """Every sequence starts from zero, so that both calls compute the same."""
+    *tokens, dout, offsets = args
+    slots = jnp.arange(len(DOCUMENTS))
+
+    def run(*tokens: Array) -> Array:
+        if ragged:
+            pool = jnp.zeros((len(slots), 32, SIZE, SIZE))
+            return ragged_gated_delta_rule(*tokens, pool, offsets, slots)[0]
+        ids = (jnp.arange(len(dout))[:, None] >= offsets).sum(1)
+        return gated_delta_rule(*tokens, segment_ids=ids, implementation="xla" if exact else None)[0]
+
+    out, pull_back = jax.vjp(run, *(x.astype(jnp.float32) if exact else x for x in tokens))
+    return out, pull_back(dout.astype(out.dtype))
+
+
+def _jla(mode: str) -> dict[str, Callable[..., Any]]:
+    run = delta_rule_jla.with_normalized_qk
+    return {delta_rule_jla.NAME: run if mode == "forward" else _with_backward(run)} if delta_rule_jla.INSTALLED else {}
+
+
 def _torch(peer: str, mode: str, batch: int, tokens: int, key_heads: int, heads: int) -> Script:
     args = peer, mode, batch, tokens, key_heads, np.geomspace(*DECAYS["mixed"], heads).tolist()
-    return Script(peer, "benchmarks.peers.delta_rule_torch", args, group=mode)
+    return Script(peer.removesuffix("_kda"), "benchmarks.peers.delta_rule_torch", args, group=mode)
 
 
 def _case(mode: str, shape: tuple[int, ...], decay: str = "mixed", dtype: str = "bfloat16", **fields: Any) -> Case:
     kind = decay if dtype == "bfloat16" else dtype
-    name, label = "delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, kind), "{} × {}, {}/{}, {}".format(*shape, kind)
+    name, label = (
+        "delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, kind.replace(" ", "_")),
+        "{} × {}, {}/{}, {}".format(*shape, kind),
+    )
     return Case(name, TABLES[mode], label, **calls(mode, *shape, decay, SIZE, dtype), **fields)
+
+
+def _decode_case(batch: int, dtype: str, **fields: Any) -> Case:
+    narrow, state_bytes = dtype != "float32", SIZE * SIZE * jnp.dtype(dtype).itemsize
+    return Case(
+        name=f"delta_rule/decode_{batch}{f'_{dtype}' * narrow}",
+        table=TABLES["decode"],
+        label=f"batch {batch}{f', {dtype} pool' * narrow}",
+        inputs=functools.partial(_decode_inputs, batch, dtype),
+        run=functools.partial(ragged_gated_delta_rule, max_seqlen=1),
+        expected=_decoded,
+        limit=limit(jnp.bfloat16),
+        donate={5: 1},
+        bytes=batch * (32 * (2 * state_bytes + 2 * SIZE * 2 + 2 * 4) + 16 * 2 * SIZE * 2),
+        **fields,
+    )
 
 
 def cases() -> Iterator[Case]:
     for mode in ("forward", "backward"):
         xla = delta_rule_xla.with_normalized_qk
         peers = {"FlashQLA": _torch("flash_qla", mode, *SHAPES[0]), "FLA": _torch("fla", mode, *SHAPES[0])}
-        yield _case(mode, SHAPES[0], peers=peers | {"XLA": xla if mode == "forward" else _with_backward(xla)})
+        yield _case(
+            mode, SHAPES[0], peers=peers | _jla(mode) | {"XLA": xla if mode == "forward" else _with_backward(xla)}
+        )
         yield _case(mode, SHAPES[0], "slow")
-        yield from (_case(mode, shape) for shape in SHAPES[1:])
-    yield _case("forward", (8, 4096, 16, 32))
+        yield from (_case(mode, shape, peers=_jla(mode)) for shape in SHAPES[1:])
+    yield _case("forward", (8, 4096, 16, 32), peers=_jla("forward"))
     yield _case("backward", SHAPES[1], dtype="float32")
     for batch in DECODE_BATCHES:
-        yield Case(
-            name=f"delta_rule/decode_{batch}",
-            table=TABLES["decode"],
-            label=f"batch {batch}",
-            inputs=functools.partial(_decode_inputs, batch),
-            run=functools.partial(ragged_gated_delta_rule, max_seqlen=1),
-            expected=_decoded,
-            limit=limit(jnp.bfloat16),
-            donate={5: 1},
-            bytes=batch * (32 * (2 * SIZE * SIZE * 4 + 2 * SIZE * 2 + 2 * 4) + 16 * 2 * SIZE * 2),
-            peers={"FLA": _torch("fla", "decode", batch, 1, 16, 32)},
-        )
+        yield _decode_case(batch, "float32", peers={"FLA": _torch("fla", "decode", batch, 1, 16, 32)})
+    yield _decode_case(DECODE_BATCHES[0], "bfloat16")
     for save in (False, True):
         yield Case(
             name=f"delta_rule/mixed_step{'_saving' * save}",
@@ -170,4 +218,17 @@ def cases() -> Iterator[Case]:
             expected=functools.partial(_mixed_exact, save),
             limit=limit(jnp.bfloat16),
             donate={5: 1},
+        )
+    for mode in ("forward", "backward"):
+        shape = 4, 4096, 16, 16
+        yield _case(mode, shape, "by channel", peers={"FLA": _torch("fla_kda", mode, *shape)} | _jla(mode))
+    for ragged in (False, True):
+        yield Case(
+            name=f"delta_rule/documents_{'ragged' if ragged else 'packed'}",
+            table=TABLES["documents"],
+            label="in a pool" if ragged else "as packed documents",
+            inputs=_document_inputs,
+            run=functools.partial(_document_gradients, ragged, False),
+            expected=functools.partial(_document_gradients, False, True),
+            limit=limit(jnp.bfloat16, gradient=True),
         )

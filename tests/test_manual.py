@@ -24,7 +24,7 @@ def test_the_examples_of_dense_attention_run():
 
 @pytest.mark.slow
 def test_the_examples_of_the_delta_rule_run():
-    names = run_example("docs/delta-rule.md", 0, 1)
+    names = run_example("docs/delta-rule.md", 0, 1, 2)
     assert np.flatnonzero(np.any(np.asarray(names["pool"]), (1, 2, 3))).tolist() == [2, 5]
 
 

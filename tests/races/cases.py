@@ -39,18 +39,40 @@ def _sequences(lengths, n):
     return offsets, slots, reads
 
 
-def delta_training(n, **config):
+def delta_training(n, by_channel=False, **config):
     ids = delta.ids((-1, 3), (0, 141 * n), (1, 1), (0, 60 * n), (-1, 9))
-    x, config = delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), decay=4096), jaxkern.DeltaRuleConfig(**config)
+    x, config = (
+        delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), decay=4096, by_channel=by_channel),
+        jaxkern.DeltaRuleConfig(**config),
+    )
     call = lambda x, ids, **how: jaxkern.gated_delta_rule(*x, segment_ids=ids, normalize_qk=True, config=config, **how)
     return _with_gradients(call), (x, ids)
 
 
-def delta_serving(n, lengths):
+def delta_serving(n, lengths, by_channel=False):
     offsets, slots, reads = _sequences(lengths, n)
-    x = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots))
+    x = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots), by_channel=by_channel)
     call = functools.partial(jaxkern.ragged_gated_delta_rule, max_seqlen=max(lengths) + 1)
     return lambda args, **how: call(*args[:-1], read_slots=args[-1], **how), (*x, offsets, slots, reads)
+
+
+def delta_saving(n):
+    """Each sequence of 5 tokens saves its second state, to a 16-bit pool. The others take the chunked kernels."""
+    offsets, slots, reads = _sequences([5, 9, 0, 70, 129], n)
+    x, saves = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots) + n), np.full(offsets[-1] - 1, WILD[1])
+    saves[offsets[:-1:5] + 1] = len(slots) + np.arange(n)
+    x = x._replace(state=x.state.astype(x.q.dtype))
+    call = functools.partial(jaxkern.ragged_gated_delta_rule, read_slots=reads, save_slots=saves)
+    return lambda args, **how: call(*args, **how), (*x, offsets, slots)
+
+
+def delta_ragged_training(n, **config):
+    offsets, slots, reads = _sequences([5, 9, 0, 70, 129], n)
+    call = functools.partial(
+        jaxkern.ragged_gated_delta_rule, read_slots=reads, config=jaxkern.DeltaRuleConfig(**config)
+    )
+    x = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots))
+    return _with_gradients(lambda x, *indices, **how: call(*x, *indices, **how)), (x, offsets, slots)
 
 
 def _paged(n):
@@ -147,12 +169,17 @@ EVERYWHERE = {
     "delta_in_pieces": functools.partial(delta_training, pieces=3),
     "delta_prefill": functools.partial(delta_serving, lengths=[5, 9, 0, 70, 129]),
     "delta_decode": functools.partial(delta_serving, lengths=[1, 1, 0, 3, 1]),
+    "delta_saving": delta_saving,
+    "delta_ragged_training": functools.partial(delta_ragged_training, v_splits=2),
     "paged_serving": paged_serving,
     "moba_training": moba_training,
     "moba_given_blocks": moba_given_blocks,
 }
 MOSAIC_ONLY = {
     "delta_fused": functools.partial(delta_training, v_splits=1, pieces=1),
+    "delta_ragged_fused": functools.partial(delta_ragged_training, v_splits=1),
+    "delta_channels": functools.partial(delta_training, by_channel=True, pieces=3),
+    "delta_channels_decode": functools.partial(delta_serving, lengths=[1, 1, 0, 3, 1], by_channel=True),
     "paged_training": paged_training,
     "paged_fp8_turbo4": functools.partial(paged_quantised, k_format="fp8", v_format="turbo4"),
     "paged_turbo2_nvfp4": functools.partial(paged_quantised, k_format="turbo2", v_format="nvfp4"),
