@@ -150,8 +150,8 @@ def _document_gradients(ragged: bool, exact: bool, *args: Array) -> tuple:
 
     def run(*tokens: Array) -> Array:
         if ragged:
-            pool = jnp.zeros((len(slots), 32, SIZE, SIZE))
-            return ragged_gated_delta_rule(*tokens, pool=pool, cu_seqlens=offsets, slots=slots)[0]
+            batch = *tokens, jnp.zeros((len(slots), 32, SIZE, SIZE)), offsets, slots
+            return ragged_gated_delta_rule(*batch)[0]
         ids = (jnp.arange(len(dout))[:, None] >= offsets).sum(1)
         return gated_delta_rule(*tokens, segment_ids=ids, implementation="xla" if exact else None)[0]
 
