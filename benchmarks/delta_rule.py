@@ -81,7 +81,7 @@ def _float32(*args: Array) -> tuple[Array, Array]:
     return gated_delta_rule(*(x.astype(jnp.float32) for x in args), implementation="xla")
 
 
-def _with_backward(f: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple]:
+def with_backward(f: Callable[..., tuple[Array, Array]]) -> Callable[..., tuple]:
     def run(*args: Array) -> tuple:
         (out, state), pull_back = jax.vjp(f, *args[:6])
         return out, state, pull_back((args[6].astype(out.dtype), args[7]))
@@ -94,8 +94,8 @@ def calls(mode: str, *sizes: Any) -> dict[str, Any]:
     backward = mode == "backward"
     return {
         "inputs": functools.partial(_with_cotangents if backward else inputs, *sizes),
-        "run": _with_backward(gated_delta_rule) if backward else gated_delta_rule,
-        "expected": _with_backward(_float32) if backward else _float32,
+        "run": with_backward(gated_delta_rule) if backward else gated_delta_rule,
+        "expected": with_backward(_float32) if backward else _float32,
         "limit": limit(jnp.bfloat16, gradient=backward),
     }
 
@@ -161,7 +161,7 @@ def _document_gradients(ragged: bool, exact: bool, *args: Array) -> tuple:
 
 def _jla(mode: str) -> dict[str, Callable[..., Any]]:
     run = delta_rule_jla.with_normalized_qk
-    return {delta_rule_jla.NAME: run if mode == "forward" else _with_backward(run)} if delta_rule_jla.INSTALLED else {}
+    return {delta_rule_jla.NAME: run if mode == "forward" else with_backward(run)} if delta_rule_jla.INSTALLED else {}
 
 
 def _torch(peer: str, mode: str, batch: int, tokens: int, key_heads: int, heads: int) -> Script:
@@ -199,7 +199,7 @@ def cases() -> Iterator[Case]:
         xla = delta_rule_xla.with_normalized_qk
         peers = {"FlashQLA": _torch("flash_qla", mode, *SHAPES[0]), "FLA": _torch("fla", mode, *SHAPES[0])}
         yield _case(
-            mode, SHAPES[0], peers=peers | _jla(mode) | {"XLA": xla if mode == "forward" else _with_backward(xla)}
+            mode, SHAPES[0], peers=peers | _jla(mode) | {"XLA": xla if mode == "forward" else with_backward(xla)}
         )
         yield _case(mode, SHAPES[0], "slow")
         yield from (_case(mode, shape, peers=_jla(mode)) for shape in SHAPES[1:])

@@ -1,6 +1,7 @@
 """The Triton kernels, on one of each operation's cases. They are left out without the `triton` extra."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,3 +39,7 @@ def cases() -> Iterator[Case]:
     for case in (by_name[name] for name in CHOSEN):
         label, run = f"{case.table.title}; {case.label}", _as_on_another_gpu(case.run)
         yield dataclasses.replace(case, name=f"triton/{case.name}", table=TABLE, label=label, run=run, peers={})
+    case = by_name["delta_rule/1x8192_16_32/backward/float32"]
+    run = delta_rule.with_backward(functools.partial(delta_rule.gated_delta_rule, implementation="triton"))
+    label = f"{case.table.title}; {case.label}"
+    yield dataclasses.replace(case, name=f"triton/{case.name}", table=TABLE, label=label, run=run)

@@ -1,12 +1,13 @@
 """One suite for every implementation: kernels are real on a GPU that can run them, and interpreted anywhere else."""
 
+import dataclasses
 import os
 import shutil
 
 import jax
 import pytest
 
-from jaxkern._common import triton_support
+from jaxkern._common import device, triton_support
 from tests import interpreter, offline, strict
 from tests.helpers import KERNELS, enable, on_hopper, on_triton_gpu
 
@@ -81,6 +82,20 @@ def triton_kernels(request):
 
         with triton_interpreter.interpret(races=request.node.get_closest_marker("conflicts") is not None):
             yield
+
+
+@pytest.fixture
+def triton_on_hopper(triton_kernels, monkeypatch):
+    """For the Triton kernels that no other card takes."""
+    if not on_triton_gpu():
+        card = dataclasses.replace(device.current(), kind="an interpreted H100", capability=90)
+        with monkeypatch.context() as patch:
+            patch.setattr(device, "current", lambda: card)
+            yield
+    elif on_hopper():
+        yield
+    else:
+        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.fixture(params=["xla", *KERNELS])

@@ -40,6 +40,15 @@ def _handle(values, dtype):
     return interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
 
 
+def _in_bfloat16(x):
+    """Three terms that add up to a float32."""
+    terms = []
+    for _ in range(3):
+        terms.append(x.astype(jnp.bfloat16).astype("f4"))
+        x = x - terms[-1]
+    return terms
+
+
 class _Array:
     def __init__(self, name, values, writable):
         self.name, self.values, self.writable = name, values, writable
@@ -96,9 +105,14 @@ class _Builder:
     def create_fp_to_fp(self, source, dtype, rounding):
         return self.cast_impl(source, dtype)
 
-    def create_dot(self, a, b, onto, *_):
-        assert a.dtype.primitive_bitwidth == 16, "a GPU would round float32 operands"
-        return _handle(_values(a).astype("f4") @ _values(b).astype("f4") + onto.data, tl.float32)
+    def create_dot(self, a, b, onto, precision, *_):
+        if a.dtype.primitive_bitwidth == 16:
+            return _handle(_values(a).astype("f4") @ _values(b).astype("f4") + onto.data, tl.float32)
+        assert precision.name == "BF16x6", "a GPU would round float32 operands"
+        a, b = _in_bfloat16(a.data), _in_bfloat16(b.data)
+        return _handle(
+            sum(a[n] @ b[order - n] for order in (2, 1, 0) for n in range(order + 1)) + onto.data, tl.float32
+        )
 
     def get_bf16(self, value):
         return _handle(np.array([value]), tl.bfloat16)
@@ -123,7 +137,9 @@ def _language(builder):
     """Inside, `tl` computes with NumPy, and a `triton.jit` function can be called."""
     real = interpreter.interpreter_builder
     methods = {name: getattr(builder, name) for name in vars(_Builder) if not name.startswith("_")}
-    options = dataclasses.replace(real.options, sanitize_overflow=False)
+    options = dataclasses.replace(
+        real.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "bf16x6")
+    )
     scope = interpreter._patch_lang(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
     try:
         with (

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, dispatch, promotion
+from jaxkern._common import checks, device, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import shard_count
 from jaxkern._delta_rule import forms, sequences, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.scale import rescale, separate
 
-_MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS, _MOST_GATED_CHANNELS = 256, 512, 128
+_MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS = 256, 512
+_MOST_GATED_CHANNELS = _MOST_FLOAT32_CHANNELS = 128  # Key channels with a gate each, and in float32.
 
 
 @promotion.standard
@@ -231,8 +232,18 @@ def _options(
         for_triton = "a gate for each channel has no Triton kernel"
         if q.shape[-1] > _MOST_GATED_CHANNELS:
             for_mosaic = f"g has {q.shape[-1]} channels a head, and the kernels take up to {_MOST_GATED_CHANNELS}"
-    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*obstacles, for_triton))
+    shared = (
+        (_float32_obstacle(q), obstacles[1]) if implementation == "triton" and q.dtype == jnp.float32 else obstacles
+    )
+    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*shared, for_triton))
     return q, forms.Options(choice, scale, normalize_qk, config), factor
+
+
+def _float32_obstacle(q: Array) -> str | None:
+    """The Triton kernels take float32 only when they are named. On other cards they spill heavily."""
+    if device.current().capability == 90 and q.shape[-1] <= _MOST_FLOAT32_CHANNELS:
+        return None
+    return f"q is float32, which the kernels take only on a Hopper GPU, and with K up to {_MOST_FLOAT32_CHANNELS}"
 
 
 def too_wide(keys: int, values: int) -> str | None:

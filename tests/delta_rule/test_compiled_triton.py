@@ -29,6 +29,12 @@ def test_training(card, lead, heads, size):
     assert compile(with_backward(f), x, (x.v, x.state), card=card, kernels=TRAINING).temp_bytes < 2e9
 
 
+def test_training_in_float32():
+    f, x = functools.partial(jaxkern.gated_delta_rule, implementation="triton"), shapes((1, 8192), (16, 32))
+    x = jax.tree.map(lambda a: a.update(dtype="float32"), x)
+    compile(with_backward(f), x, (x.v, x.state), card="h100", kernels=TRAINING)
+
+
 @meshes
 def test_sharded_layers_under_scan_checkpoint_and_vmap(kind):
     """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""

@@ -7,9 +7,12 @@ from tests.delta_rule.cases import TOKENS, check, inputs, with_gradients
 from tests.helpers import KERNELS, assert_close, assert_same_bits, enable, error_ratio, limit, upcast
 
 
-@pytest.fixture(params=["float32", "bfloat16", *KERNELS])
+@pytest.fixture(params=["float32", "bfloat16", *KERNELS, pytest.param("triton float32", marks=pytest.mark.triton)])
 def form(request):
-    """An implementation and a dtype: the kernels, and the XLA form under both of its error limits."""
+    """An implementation and a dtype: the kernels, and the forms that take float32 under both error limits."""
+    if request.param == "triton float32":
+        request.getfixturevalue("triton_on_hopper")
+        return "triton", "float32"
     if request.param in ("float32", "bfloat16"):
         return "xla", request.param
     return enable(request, request.param), "bfloat16"

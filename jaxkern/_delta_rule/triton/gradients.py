@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, decay_matrix, grams
+from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, decay_matrix, exp2, grams, load_gammas
 from jaxkern._triton import rows
+from jaxkern._triton.products import dot
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def delta_rule_gradients(
 ) -> None:  # fmt: skip
     """dq and dk have a row for each value head, to be summed over its group. dg is for the natural log decay."""
     dtype: constexpr = k.dtype.element_ty
-    item, place, panel = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, 64)
+    item, place, panel = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, c.value_panel)
     row, head, origin = item // (c.heads * c.chunks), item // c.chunks % c.heads, item % c.chunks * CHUNK
     if c.has_origins:  # Sequences share the one row.
         tokens = chunk_tokens(tl.load(origins + item % c.chunks), tl.load(counts + item % c.chunks))
@@ -32,13 +33,14 @@ def delta_rule_gradients(
         tokens = chunk_tokens(row * c.tokens + origin, c.tokens - origin)
     own = item * CHUNK + place
     key_rows, value_rows = rows.of_head(tokens, head // c.group, c.key_heads), rows.of_head(tokens, head, c.heads)
-    gamma, gamma_last, beta = tl.load(gammas + own), tl.load(gammas + item * CHUNK + (CHUNK - 1)), tl.load(betas + own)
+    gamma, gamma_last = load_gammas(gammas, item, dtype)
+    beta = tl.load(betas + own)
 
     a, b = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    for first in range(0, c.value_size, 64):
+    for first in range(0, c.value_size, c.value_panel):
         error = tl.trans(rows.load(errors, own, first + panel, c.value_size))
-        a = tl.dot(rows.load(dout, value_rows, first + panel, c.value_size), error, a)
-        b = tl.dot(rows.load(dv, value_rows, first + panel, c.value_size), error, b)
+        a = dot(rows.load(dout, value_rows, first + panel, c.value_size), error, a)
+        b = dot(rows.load(dv, value_rows, first + panel, c.value_size), error, b)
     decay = decay_matrix(gamma)
     a, b = a * decay, tl.where(place[:, None] == place[None, :], 0.0, -b * decay)
     qk, kk = grams(q, k, key_rows, c)
@@ -47,31 +49,31 @@ def delta_rule_gradients(
     narrow_a, b = (a * (beta * c.scale)[None, :]).to(dtype), b * beta[None, :]
     narrow_b = (b + tl.trans(b)).to(dtype)
 
-    since_start, until_end = tl.exp2(gamma)[:, None], tl.exp2(gamma_last - gamma)[:, None]
-    written, carried = tl.zeros((CHUNK,), tl.float32), tl.zeros((64,), tl.float32)
+    since_start, until_end = exp2(gamma)[:, None], exp2(gamma_last - gamma)[:, None]
+    written, carried = tl.zeros((CHUNK,), tl.float32), tl.zeros((c.value_panel,), tl.float32)
     for first_key in range(0, c.key_size, c.key_panel):
         keys = first_key + tl.arange(0, c.key_panel)
         by_query = tl.zeros((CHUNK, c.key_panel), tl.float32)
         by_read, by_write = tl.zeros_like(by_query), tl.zeros_like(by_query)
-        for first in range(0, c.value_size, 64):
+        for first in range(0, c.value_size, c.value_panel):
             values = first + panel
             state_rows = tl.where(values < c.value_size, item * c.value_size + values, -1)
             state = rows.load(states, state_rows, keys, c.key_size)
             dstate = rows.load(dstates, state_rows, keys, c.key_size)
-            by_query = tl.dot(rows.load(dout, value_rows, values, c.value_size), state, by_query)
-            by_read = tl.dot(rows.load(dv, value_rows, values, c.value_size), state, by_read)
-            by_write = tl.dot(rows.load(errors, own, values, c.value_size), dstate, by_write)
+            by_query = dot(rows.load(dout, value_rows, values, c.value_size), state, by_query)
+            by_read = dot(rows.load(dv, value_rows, values, c.value_size), state, by_read)
+            by_write = dot(rows.load(errors, own, values, c.value_size), dstate, by_write)
             carried += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
 
         q_tile, k_tile = rows.load(q, key_rows, keys, c.key_size), rows.load(k, key_rows, keys, c.key_size)
         by_query, by_read, by_write = by_query * (since_start * c.scale), by_read * since_start, by_write * until_end
         by_gamma += tl.sum(by_query * q_tile - by_read * k_tile, 1)
         written += tl.sum(by_write * k_tile, 1)
-        rows.store(dq, value_rows, keys, c.key_size, tl.dot(narrow_a, k_tile, by_query))
-        by_key = tl.dot(narrow_b, k_tile, by_write * beta[:, None] - by_read)
-        rows.store(dk, value_rows, keys, c.key_size, tl.dot(tl.trans(narrow_a), q_tile, by_key))
+        rows.store(dq, value_rows, keys, c.key_size, dot(narrow_a, k_tile, by_query))
+        by_key = dot(narrow_b, k_tile, by_write * beta[:, None] - by_read)
+        rows.store(dk, value_rows, keys, c.key_size, dot(tl.trans(narrow_a), q_tile, by_key))
 
     # A token's write decays with each later one. (For a B200, Triton 3.6 cannot compile a plain sum of `written`.)
-    by_writes = tl.cumsum(written * beta, 0) - written * beta + tl.exp2(gamma_last) * tl.sum(carried, 0)
+    by_writes = tl.cumsum(written * beta, 0) - written * beta + exp2(gamma_last) * tl.sum(carried, 0)
     tl.store(dg + value_rows, tl.cumsum(by_gamma - beta * by_beta, 0, reverse=True) + by_writes, mask=tokens >= 0)
     tl.store(dbeta + value_rows, by_beta + written, mask=tokens >= 0)

@@ -40,6 +40,11 @@ class _Tokens(NamedTuple):
             zip(names, (tokens, key_heads, heads, heads // key_heads, key_size, value_size, scale), strict=True)
         )
 
+    @property
+    def wide(self) -> bool:
+        """A float32 product holds two copies of each operand, so its kernels take the smallest tiles."""
+        return self.v.dtype == jnp.float32
+
     def state_type(self, count: int, width: int | None = None) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((count, self.v.shape[2], self.k.shape[3], width or self.v.shape[3]), jnp.float32)
 
@@ -72,6 +77,7 @@ def _prepare(x: _Tokens, scale: float, origins: Array, counts: Array) -> dict[st
         origins.size * x.k.shape[2],
         {"q": x.q, "k": x.k, "g": x.g * LOG2_E, "beta": x.beta, "origins": origins, "counts": counts},
         {"solve": square, "scores": square, "gammas": vector, "betas": vector},
+        warps=8 if x.wide else 4,
         stages=1,
         chunks=items[2],
         **x.sizes(scale),
@@ -91,7 +97,8 @@ def _scan(
     """`more` holds the outputs that are wanted, of which `last` has to be one, and perhaps `reverse`."""
     outputs = {name: more.get(name) for name in ("out", "last", "states", "errors")}
     key_tile, width = padded(x.k.shape[3]), more["last"].shape[3]
-    value_tile = _value_tile(x, config, 32, 64 if key_tile <= 128 and reads_shared_operands() else 32, len(spans))
+    widest = 64 if key_tile <= 128 and reads_shared_operands() else 32
+    value_tile = 16 if x.wide else _value_tile(x, config, 32, widest, len(spans))
     tiles = -(-width // value_tile)
     one_warpgroup = value_tile == 64 and device.current().capability == 90  # Two would compute the same 64 rows.
     return launch(
@@ -99,8 +106,8 @@ def _scan(
         len(spans) * x.v.shape[2] * tiles,
         {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first},
         outputs,
-        warps=8 if key_tile * value_tile > 128 * 32 and not one_warpgroup else 4,
-        stages=2 if key_tile <= 128 and is_roomy() else 1,
+        warps=8 if x.wide or (key_tile * value_tile > 128 * 32 and not one_warpgroup) else 4,
+        stages=2 if key_tile <= 128 and is_roomy() and not x.wide else 1,
         **x.sizes(scale),
         chunks=prepared["gammas"].shape[2],
         key_tile=key_tile,
@@ -219,9 +226,10 @@ def _gradients(
         {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **chunks},
         {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
         warps=8,
-        stages=3 if is_roomy() else 1,
+        stages=3 if is_roomy() and not x.wide else 1,
         chunks=kept["gammas"].shape[2],
-        key_panel=64 if reads_shared_operands() else 32,
+        value_panel=32 if x.wide else 64,
+        key_panel=16 if x.wide else 64 if reads_shared_operands() else 32,
         **x.sizes(scale),
     )
     dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))

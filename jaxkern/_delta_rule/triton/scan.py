@@ -11,8 +11,9 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from jaxkern._delta_rule.sequences import Span
-from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, item_of
+from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, exp2, item_of, load_gammas
 from jaxkern._triton import rows
+from jaxkern._triton.products import dot
 
 _FIELDS = tl.constexpr(len(Span._fields))
 _ROW, _START, _LENGTH, _CHUNK, _READ, _WRITE = map(tl.constexpr, range(len(Span._fields)))
@@ -65,27 +66,27 @@ def delta_rule_scan(
         own = item * CHUNK + place
         k_tile = rows.load(k, key_rows, keys, c.key_size)
         v_tile = tl.trans(rows.load(v, value_rows, values, c.value_size))
-        gamma, gamma_last = tl.load(gammas + own), tl.load(gammas + item * CHUNK + (CHUNK - 1))
-        decay, write = tl.exp2(gamma)[None, :], (tl.exp2(gamma_last - gamma) * tl.load(betas + own))[None, :]
+        gamma, gamma_last = load_gammas(gammas, item, dtype)
+        decay, write = exp2(gamma)[None, :], (exp2(gamma_last - gamma) * tl.load(betas + own))[None, :]
 
         narrow = state.to(dtype)
         if c.has_states:
             rows.store(states, tl.where(values < c.width, item * c.width + values, -1), keys, c.key_size, narrow)
-        read = tl.dot(narrow, tl.trans(k_tile))
-        state *= tl.exp2(gamma_last)
+        read = dot(narrow, tl.trans(k_tile))
+        state *= exp2(gamma_last)
         if c.reverse:
-            error = tl.dot(v_tile, rows.load(scores, own, place, CHUNK), read * write)
-            result = tl.dot(error.to(dtype), rows.load(solve, own, place, CHUNK))
-            state = tl.dot((result * -decay).to(dtype), k_tile, state)
-            state = tl.dot((v_tile * (decay * c.scale)).to(dtype), rows.load(q, key_rows, keys, c.key_size), state)
+            error = dot(v_tile, rows.load(scores, own, place, CHUNK), read * write)
+            result = dot(error.to(dtype), rows.load(solve, own, place, CHUNK))
+            state = dot((result * -decay).to(dtype), k_tile, state)
+            state = dot((v_tile * (decay * c.scale)).to(dtype), rows.load(q, key_rows, keys, c.key_size), state)
             if c.has_out:
                 rows.store(out, value_rows, values, c.value_size, tl.trans(result))
         else:
-            error = tl.dot((v_tile - read * decay).to(dtype), tl.trans(rows.load(solve, own, place, CHUNK)))
-            state = tl.dot((error * write).to(dtype), k_tile, state)
+            error = dot((v_tile - read * decay).to(dtype), tl.trans(rows.load(solve, own, place, CHUNK)))
+            state = dot((error * write).to(dtype), k_tile, state)
             if c.has_out:
-                result = tl.dot(narrow, tl.trans(rows.load(q, key_rows, keys, c.key_size))) * (decay * c.scale)
-                result = tl.dot(error.to(dtype), tl.trans(rows.load(scores, own, place, CHUNK)), result)
+                result = dot(narrow, tl.trans(rows.load(q, key_rows, keys, c.key_size))) * (decay * c.scale)
+                result = dot(error.to(dtype), tl.trans(rows.load(scores, own, place, CHUNK)), result)
                 rows.store(out, value_rows, values, c.value_size, tl.trans(result))
             if c.has_errors:
                 rows.store(errors, own, values, c.value_size, tl.trans(error))
