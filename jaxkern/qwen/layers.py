@@ -87,8 +87,10 @@ def feed_forward(config: Config, layer: Layer, x: Array, implementation: Impleme
 def _route(config: Config, scores: Array) -> tuple[Array, Array]:
     """The weights and numbers of each token's experts."""
     best, chosen = lax.top_k(scores, config.num_experts_per_tok)
-    among = best if config.norm_topk_prob else scores
-    return jnp.exp(best - jax.nn.logsumexp(among, -1, keepdims=True)), chosen
+    # Each reduction would be a launch of its own. The first is the maximum, and the few picks are added one by one.
+    odds = lambda among: jnp.exp(among - lax.stop_gradient(best[..., :1]))
+    total = functools.reduce(jnp.add, jnp.unstack(odds(best), axis=-1)) if config.norm_topk_prob else odds(scores).sum(-1)
+    return odds(best) / total[..., None], chosen
 
 
 def _project_norm(
