@@ -36,6 +36,11 @@ FUSED = Table(
     "Q, K and V, 4096 in Q4_K for Z, and 32 dense ones each for the sigmoid and the decay gate. "
     "`separate` makes one `fused_projections` call for each.",
 )
+NORMED = Table(
+    "Projections with an input norm",
+    f"An RMS norm and a gate/up pair of {N} × {K} weights in one `fused_projections` call. `separate` leaves the norm "
+    "to XLA.",
+)
 ROPE = Table(
     "QK norm and RoPE",
     "`qk_norm_rope` on 16/2 bfloat16 heads of 256 channels, 64 of them rotated, beside its own `xla` form.",
@@ -126,6 +131,32 @@ def _fused() -> Iterator[Case]:
         )
 
 
+def _normed_inputs(format: str, rows: int) -> tuple:
+    return _normal(0, rows, K), noise.normal(2, K), _weight(format, N, K), _weight(format, N, K)
+
+
+def _normed() -> Iterator[Case]:
+    def normed(x: jax.Array, norm: jax.Array) -> jax.Array:
+        return projections.input_norm(x.astype(jnp.float32), norm, 1e-6)
+
+    def run(x: jax.Array, norm: jax.Array | None, *w: Any) -> jax.Array:
+        return jaxkern.fused_projections(x, [jaxkern.Projection(*w)], input_norm=norm)[0]
+
+    for format, rows in ("Q4_K", 1), ("Q4_K", 4), (DENSE, 1):
+        yield Case(
+            f"weights/normed/{format}/{rows}_rows",
+            NORMED,
+            f"{format}, {rows} row{'s' * (rows > 1)}",
+            functools.partial(_normed_inputs, format, rows),
+            run,
+            lambda x, norm, *w: projections.project(normed(x, norm), *(_values(matrix)[CHECKED] for matrix in w)),
+            LIMIT,
+            lambda y: y[:, CHECKED],
+            bytes=2 * _file_bytes(format, N, K),
+            peers={"separate": lambda x, norm, *w: run(normed(x, norm).astype(x.dtype), None, *w)},
+        )
+
+
 def _rope_inputs(tokens: int) -> tuple:
     q, k = (_normal(heads, tokens, heads, 256) for heads in (16, 2))
     return q, k, np.arange(tokens, dtype=np.int32), _normal(0, 256), _normal(1, 256)
@@ -154,4 +185,5 @@ def _ropes() -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     yield from (matmul(format, rows) for format in (*samples.FORMATS, DENSE) for rows in (1, *ROWS.get(format, ())))
     yield from _fused()
+    yield from _normed()
     yield from _ropes()

@@ -89,7 +89,9 @@ def _route(config: Config, scores: Array) -> tuple[Array, Array]:
     best, chosen = lax.top_k(scores, config.num_experts_per_tok)
     # Each reduction would be a launch of its own. The first is the maximum, and the few picks are added one by one.
     odds = lambda among: jnp.exp(among - lax.stop_gradient(best[..., :1]))
-    total = functools.reduce(jnp.add, jnp.unstack(odds(best), axis=-1)) if config.norm_topk_prob else odds(scores).sum(-1)
+    total = (
+        functools.reduce(jnp.add, jnp.unstack(odds(best), axis=-1)) if config.norm_topk_prob else odds(scores).sum(-1)
+    )
     return odds(best) / total[..., None], chosen
 
 

@@ -111,6 +111,15 @@ def test_an_adapter_and_a_mapped_norm():
     assert_close(got, [want, want], limit("float32"))
 
 
+@pytest.mark.gpu
+def test_the_kernel_maps_over_norms(kernels):
+    (x, norm, gate), (w, dense) = inputs(2, 64), weight("bfloat16", 16, 64)
+    norms = np.stack([norm, norm[::-1]])
+    got = jax.vmap(lambda n: project(x, n, gate, [w], implementation="mosaic")[0])(norms)
+    want = jax.vmap(lambda n: reference.project(prepared(upcast(x), n, upcast(gate)), dense))(norms)
+    assert_close(got, want, limit(x.dtype))
+
+
 @pytest.mark.parametrize(("rows", "dtype", "in_xla"), [(4, "bfloat16", 0), (5, "bfloat16", 1), (1, "float16", 1)])
 def test_explain_says_where_it_runs(rows, dtype, in_xla):
     explanation = jaxkern.explain(project, *inputs(rows, 64, dtype=dtype), [weight(dtype, 16, 64)[0]], device="H100")
