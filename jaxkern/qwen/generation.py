@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxkern._common import checks, promotion
 from jaxkern._common.dispatch import Implementation
@@ -55,6 +56,7 @@ def stream(
     chunk_size: int = 512,
     steps_per_call: int | None = None,
     kv_format: str | None = None,
+    delta_dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Iterator[dict[int, int]]:
     """Generates step by step. Each item maps the number of every unfinished prompt to its next token.
@@ -71,6 +73,7 @@ def stream(
         steps_per_call: how many decode steps one call takes. The host needs longer to launch a call than a GPU needs
             for a small step, so the default is 8, and 1 on a CPU. It does not change the tokens.
         kv_format: of the cache, as in `PagedKVCache.create`; by default the model's dtype.
+        delta_dtype: of the delta rule's states, as in `State.create`.
         implementation: as for `logits`.
     """
     config = checks.instance("model", model, Model).config
@@ -92,7 +95,8 @@ def stream(
         lengths, ahead = np.array([len(row) for row in rows]), np.arange(steps)[:, None]
         page_size = math.gcd(PAGE_SIZE, config.moba_block_size)
         table, pages = _page_table(lengths + max_tokens, page_size)
-        state = State.create(model, len(rows), pages, page_size, k_format=kv_format or CACHE_FORMATS[model.dtype])
+        k_format = kv_format or CACHE_FORMATS[model.dtype]
+        state = State.create(model, len(rows), pages, page_size, k_format=k_format, delta_dtype=delta_dtype)
         tokens = jnp.zeros(len(rows), jnp.int32)
         for chunk, bounds, seen in _chunks(rows, chunk_size):
             after, state = _prefill(implementation, model, state, table, sampling, chunk, bounds, seen)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxkern
 from jaxkern import GatedDeltaNetState, PagedKVCache
@@ -38,10 +38,12 @@ class State:
         *,
         k_format: str = "bf16",
         v_format: str | None = None,
+        delta_dtype: DTypeLike | None = None,
     ) -> Self:
         """Zeros, with their heads sharded as the model's are.
 
         The formats are those of `PagedKVCache.create`. The caches of a model that runs MoBA hold their `key_means`.
+        `delta_dtype` is that of the delta rule's states: float32 by default, or bfloat16 or float16.
         """
         config, slots = checks.instance("model", model, Model).config, checks.integer("num_slots", num_slots)
         shape = num_pages, page_size, config.num_key_value_heads, config.head_dim
@@ -51,7 +53,7 @@ class State:
         def pool(layer: Layer) -> Any:
             if isinstance(layer.mixer, Attention):
                 return PagedKVCache.create(*shape, k_format=k_format, v_format=v_format, key_means=bool(config.moba()))
-            return GatedDeltaNetState.zeros(layer.mixer, slots, model.dtype)
+            return GatedDeltaNetState.zeros(layer.mixer, slots, model.dtype, delta_dtype=delta_dtype)
 
         return cls(tuple(sharding.place_pool(layer.mixer, pool(layer)) for layer in model.layers))
 

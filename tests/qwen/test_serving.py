@@ -41,6 +41,15 @@ def test_any_mix_of_prefill_and_decode_matches_transformers(seed):
         assert_close(got, want["logits"][rows, done - 1] * (counts > 0)[:, None], 1e-4, floor=1e-6)
 
 
+def test_a_16_bit_pool_keeps_its_dtype_and_is_rounded_between_calls():
+    model, want = cases.model("qwen3_next"), cases.expected("qwen3_next")
+    state = qwen.State.create(model, 4, 15, 16, k_format="fp32", delta_dtype="float16")
+    for start, end, tolerance in (0, 20, 1e-4), (20, 21, 2e-3):
+        got, state = call(model, state, [want["tokens"][0, start:end], [], []], [3, 0, 2], [end, 0, 0])
+        assert_close(got[0], want["logits"][0, end - 1], tolerance)
+    assert state.layers[0].delta.dtype == np.float16
+
+
 def test_a_skipped_sequence_writes_nothing():
     model = cases.model("qwen3_next")
     got, state = call(model, used_state(model), [[1, 2], [], [3]], [-1, 1, 4], [2, 0, 1])
@@ -120,6 +129,7 @@ def test_the_distribution_of_samples(temperature, top_p, weights):
         ([[1]], {"temperature": -1.0}, ValueError, "temperature is -1.0"),
         ([[1]], {"top_p": 0}, ValueError, "top_p is 0"),
         ([[1]], {"max_tokens": -1}, ValueError, "max_tokens is -1"),
+        ([[1]], {"delta_dtype": "int8"}, TypeError, "delta_dtype"),
         ([[1]], {"kv_format": "int3"}, ValueError, "k_format is 'int3'"),
     ],
 )
