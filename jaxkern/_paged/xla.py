@@ -1,63 +1,63 @@
 """Paged attention in `jax.numpy`: an online softmax over blocks of keys, for a group of query tiles at a time.
 
 Both loops have static lengths and are rematerialised, so JAX differentiates them to any order in memory linear in the
-sequence lengths. Blocks that no tile of a group needs are skipped at run time.
+sequence lengths. Blocks that no tile of a group needs are skipped at run time, in the backward pass too.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._common import promotion
 from jaxkern._common.transforms import vary_like
+from jaxkern._paged import pools
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.formats.rotation import rotate
 from jaxkern._paged.indexing import put, take
-from jaxkern._paged.packed import PackedPages, is_rotated
+from jaxkern._paged.packed import is_rotated
+from jaxkern._paged.pools import Carrier
 
 TILE_TOKENS, BLOCK_KEYS = 128, 256
 GROUP_ELEMENTS = 2**24  # A bound on a step's scores and on its gathered keys.
 FLOOR = -1e30  # Where a row's maximum starts: finite, so that a row of masked scores makes no NaN.
 
 
-class Pool(NamedTuple):
-    """Pages, and their widened twin that only carries derivatives: 16-bit sums of many gradients would drift."""
-
-    pages: jax.Array
-    wide: jax.Array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.pages.shape
-
-    def read(self, page: jax.Array, offset: jax.Array, head: jax.Array | None) -> jax.Array:
-        """As `PackedPages.read`."""
-        return _read(self, page, offset) if head is None else _read(self, page, offset, head)[..., None, :]
-
-
-@jax.custom_jvp
-def _read(pool: Pool, *index: jax.Array) -> jax.Array:
-    return take(pool.pages, *index).astype(pool.wide.dtype)
-
-
-@_read.defjvp
-@promotion.standard
-def _(primals: tuple, tangents: tuple) -> tuple:
-    return _read(*primals), take(tangents[0].wide, *primals[1:])
-
-
-def widened(batch: Batch) -> Batch:
-    """With a `Pool` for each float side. The gradients of several calls of `attend` on it add up in the wide dtype."""
-    wide = jnp.promote_types(batch.q.dtype, jnp.float32)
-    pool = lambda x: x if isinstance(x, PackedPages | Pool) else Pool(lax.stop_gradient(x), x.astype(wide))
-    return batch._replace(k_pages=pool(batch.k_pages), v_pages=pool(batch.v_pages))
-
-
 def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`, `[tokens, Hq, D]` and `[tokens, Hq]`."""
+    return _attend(options, pools.widened(batch))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attend(options: Options, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    return _attend_groups(options, batch, [None, None])
+
+
+@functools.partial(_attend.defjvp, symbolic_zeros=True)
+@promotion.standard
+def _(options: Options, primals: tuple, tangents: tuple) -> tuple:
+    """Only a pool that has a tangent gets a carrier: XLA would keep an idle one, at twice the pool's size."""
+
+    def floats(x: Batch) -> dict[str, Any]:
+        return {
+            "q": x.q,
+            "sinks": x.sinks,
+            "k": getattr(x.k_pages, "wide", None),
+            "v": getattr(x.v_pages, "wide", None),
+        }
+
+    def of_moved(moved: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+        own = batch._replace(q=moved.get("q", batch.q), sinks=moved.get("sinks", batch.sinks))
+        return _attend_groups(options, own, [moved.get("k"), moved.get("v")])
+
+    (batch,), moves = primals, {name: dx for name, dx in floats(*tangents).items() if not isinstance(dx, SymbolicZero)}
+    return jax.jvp(of_moved, ({name: floats(batch)[name] for name in moves},), (moves,))
+
+
+def _attend_groups(options: Options, batch: Batch, carriers: list[Carrier]) -> tuple[jax.Array, jax.Array]:
     q, sequences = batch.q, batch.sequences
     (tokens, q_heads, dim), kv_heads = q.shape, batch.kv_heads
     count, wide = len(batch.table), jnp.promote_types(q.dtype, jnp.float32)
@@ -79,10 +79,10 @@ def attend(batch: Batch, options: Options) -> tuple[jax.Array, jax.Array]:
     sinks = jnp.full((len(token), q_heads), -jnp.inf, wide) if batch.sinks is None else batch.sinks[sequence]
     queries = take(q, jnp.where(low < high, token, -1))  # A row that sees no key is padding, whatever it holds.
 
-    attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), widened(batch))
+    attend_group = functools.partial(_attend_tiles, options, block, -(-reach // block), batch)
     by_group = lambda x: x.reshape(groups, per_group, *x.shape[1:])
     work = jax.tree.map(by_group, (queries, sinks.astype(wide), sequence, low, high))
-    out, lse = lax.map(jax.checkpoint(lambda x: attend_group(*x), prevent_cse=False), work)
+    out, lse = lax.scan(jax.checkpoint(lambda held, x: attend_group(held, *x), prevent_cse=False), carriers, work)[1]
 
     token = token.reshape(-1)
     out = put(jnp.zeros_like(q), out.reshape(-1, q_heads, dim), token >= 0, token)
@@ -94,12 +94,13 @@ def _attend_tiles(
     block: int,
     steps: int,
     batch: Batch,
+    carriers: list[Carrier],
     q: jax.Array,
     sinks: jax.Array,
     sequence: jax.Array,
     low: jax.Array,
     high: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[list[Carrier], tuple[jax.Array, jax.Array]]:
     """For `q [tiles, tokens, Hq, D]`, each of whose rows sees the keys `[low, high)` of its tile's sequence."""
     k_pool, v_pool, table, kv_heads = batch.k_pages, batch.v_pages, batch.table, batch.kv_heads
     (pages, page_size, _, dim), head = k_pool.shape, None if batch.heads is None else batch.heads[sequence, None]
@@ -112,10 +113,13 @@ def _attend_tiles(
     product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=wide)
 
     def add_block(state: tuple, step: jax.Array) -> tuple:
-        out, peak, total = state
+        out, peak, total, carriers = state
         key = first[:, None] + step * block + jnp.arange(block, dtype=jnp.int32)[None]
         page = jnp.where(key < end[:, None], take(table, sequence[:, None], key // page_size), -1)
-        k, v = (pool.read(page, key % page_size, head).astype(dtype) for pool in (k_pool, v_pool))
+        reads = [
+            pools.read(*side, page, key % page_size, head) for side in zip((k_pool, v_pool), carriers, strict=True)
+        ]
+        k, v = (values.astype(dtype) for values, _ in reads)
         sees = (
             ((page >= 0) & (page < pages))[:, None]
             & (low[..., None] <= key[:, None])
@@ -129,7 +133,7 @@ def _attend_tiles(
         new_peak = lax.stop_gradient(jnp.maximum(peak, logits.max(axis=-1)))
         weights, shrink = jnp.exp(logits - new_peak[..., None]), jnp.exp(peak - new_peak)
         out = out * shrink[..., None] + product("ithgj,ijhd->ithgd", weights.astype(dtype), v)
-        return out, new_peak, total * shrink + weights.sum(axis=-1)
+        return out, new_peak, total * shrink + weights.sum(axis=-1), [carrier for _, carrier in reads]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_if_needed(state: tuple, step: jax.Array) -> tuple[Any, None]:
@@ -137,11 +141,12 @@ def _attend_tiles(
 
     sinks = jnp.broadcast_to(sinks.reshape(len(q), 1, kv_heads, -1), grouped.shape[:-1])
     peak = lax.stop_gradient(jnp.maximum(sinks, FLOOR))
-    state = vary_like((jnp.zeros_like(grouped), peak, jnp.exp(sinks - peak)), q)
-    out, peak, total = lax.scan(add_if_needed, state, jnp.arange(steps, dtype=jnp.int32))[0]
+    state = vary_like((jnp.zeros_like(grouped), peak, jnp.exp(sinks - peak), carriers), q)
+    out, peak, total, carriers = lax.scan(add_if_needed, state, jnp.arange(steps, dtype=jnp.int32))[0]
     empty = total == 0
     total = jnp.where(empty, 1, total)
     out = jnp.where((empty | ~sees_any[..., None, None])[..., None], 0, out / total[..., None])
     if is_rotated(v_pool):
         out = rotate(out, back=True)
-    return out.reshape(q.shape).astype(dtype), jnp.where(empty, -jnp.inf, peak + jnp.log(total)).reshape(q.shape[:-1])
+    lse = jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+    return carriers, (out.reshape(q.shape).astype(dtype), lse.reshape(q.shape[:-1]))

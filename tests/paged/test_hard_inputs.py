@@ -1,5 +1,8 @@
 """Inputs that have broken other kernels. Every `problem` also has NaN in all its padding, and junk in its table."""
 
+import collections
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -88,3 +91,12 @@ def test_a_traced_scale_is_as_accurate_as_a_static_one(implementation, soft_cap)
     (out, lse), wanted = jax.jit(call)(12.3), want(p)
     assert_close(out, wanted[0], 3e-3)
     assert_close(lse, wanted[1], 5e-5 if soft_cap else 1e-6)
+
+
+def test_the_xla_gradient_does_nothing_of_the_pool_s_size_in_its_loops():
+    """It once added up a whole pool for each block of the table, seen or not."""
+    p, pool = problem(4, [100], pages=64), jax.ShapeDtypeStruct((5121, 16, 2, 64), "bfloat16")
+    loss = lambda cache: jaxkern.paged_attention(p.q, cache, **p.indices, implementation="xla").astype("f4").sum()
+    program = jax.jit(jax.grad(loss)).lower(jaxkern.PagedKVCache(pool, pool)).compile()
+    made = collections.Counter(re.findall(r"= f32\[5121,16,2,64\]\S* ([a-z-]+)\(", program.as_text()))
+    assert made["scatter"] == 2 and not made["add"] and made["broadcast"] + made["copy"] <= 2, made

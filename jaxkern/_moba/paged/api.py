@@ -15,7 +15,7 @@ from jaxkern._common.layout import Layout
 from jaxkern._moba.api import MOBA_BLOCKS
 from jaxkern._moba.blocks import most_earlier
 from jaxkern._moba.paged import parts, routing
-from jaxkern._paged import call, xla
+from jaxkern._paged import call, pools, xla
 from jaxkern._paged.api import paged_attention
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.cache import PagedKVCache
@@ -136,7 +136,7 @@ def _attend(inputs: Inputs, choice: dispatch.Choice, options: Options, size: int
     return call.run(
         choice,
         inputs,
-        portable=lambda x: attend(xla.attend, xla.widened(x.batch(options)), x.blocks),
+        portable=lambda x: attend(xla.attend, pools.widened(x.batch(options)), x.blocks),
         forward=lambda x: attend(by_kernels, x.batch(options), x.blocks),
         backward="it has no kernel",
     )
