@@ -35,13 +35,15 @@ def test_logits_that_keep_growing_past_float16_s_range(implementation):
 
 
 @pytest.mark.slow
-def test_logits_at_the_documented_limit(implementation):
-    p = problem(1, [70], heads=(4, 1), dim=64)
+def test_decode_gives_the_softmax_of_huge_logits(implementation):
+    """Each head's largest logit has another size, and the last head's are all far below zero."""
+    peaks = np.float32([[1e7], [2.1e7], [2.7e7], [5e7], [1.3e8], [1e10], [1e25], [-3e7]])
+    p = problem(1, [70], heads=(8, 1), dim=64)
+    p.k[..., 0], p.q[0, 0, :, 0] = 8, [0] * 7 + [-8]
     keys = p.k[p.table[0, :5]].astype(np.float32).reshape(-1, 64)[:70]
-    peaks = (p.q[0, 0].astype(np.float32) @ keys.T).max(1, keepdims=True) / 8
-    p.q[0, 0] = p.q[0, 0].astype(np.float32) * 1e7 / peaks
+    p.q[0, 0] = p.q[0, 0] * peaks / ((p.q[0, 0].astype(np.float32) @ keys.T).max(1, keepdims=True) / 8)
     _, lse = check(p, "bf16", "turbo4", implementation)
-    np.testing.assert_allclose(lse, 1e7, rtol=1e-2)
+    np.testing.assert_allclose(lse.ravel(), peaks.ravel(), rtol=3e-2)
 
 
 @pytest.mark.slow

@@ -161,9 +161,9 @@ class _Warp:
         scores = []
         for tile, row in zip(queries, packed_math.products(operands, self.k.reader, k_raw), strict=False):
             sees = self._within(step, tile.low, [jnp.minimum(end, tile.high) for end in ends], self.g, BLOCK)
-            row = [logits.squash(x * tile.factor) for x in row]
+            row = [logits.squash(x * tile.factor) * logits.gain for x in row]
             scores.append([jnp.where(on, x, -jnp.inf) for on, x in zip(sees, row, strict=True)])
-        sums, weights = packed_math.weigh(sums, scores, logits.gain)
+        sums, weights = packed_math.weigh(sums, scores)
 
         # The same for V. Padding is read as zeros: a weight of zero would not hide a NaN.
         cp_async.wait(later=1)

@@ -21,7 +21,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._flash.scale import Scale
 from jaxkern._flash.softmax import Softmax
 from jaxkern._gpu import lanes, smem, warps
 from jaxkern._paged.formats.base import GROUP, bits, floats
@@ -101,19 +100,24 @@ def products(operands: Sequence[list], keys: Reader, raw: Sequence[Raw]) -> list
 
 def _raise_peak(sums: Sums, largest: jax.Array) -> Sums:
     """`largest` is that of the thread's own new logits."""
-    peak = jnp.maximum(sums.peak, _across(jnp.maximum, largest) - HEADROOM)
+    top = _across(jnp.maximum, largest)
+    lowered = top - HEADROOM  # From 2²⁵ on, float32 can round this so far down that a weight would overflow.
+    peak = jnp.maximum(sums.peak, jnp.where(top - lowered <= HIGHEST, lowered, top))
     shrink = jnp.exp2(sums.peak - peak)
     each = lanes.stack([shrink] * 4)
     return Sums([x * each for x in sums.out], peak, sums.total * shrink)
 
 
-def weigh(sums: list[Sums], scores: Sequence[list], gain: Scale) -> tuple[list[Sums], list[list[jax.Array]]]:
-    """A step of the online softmax, for each tile. Peaks stay as they are until a weight would overflow float16."""
-    largest = [_largest(own) * gain for own in scores]
+def weigh(sums: list[Sums], logits: Sequence[list]) -> tuple[list[Sums], list[list[jax.Array]]]:
+    """A step of the online softmax, for each tile. Peaks stay as they are until a weight would overflow float16.
+
+    The logits come in base 2, already rounded. A multiply-add in the exponent would not round them as their maximum is.
+    """
+    largest = [_largest(own) for own in logits]
     excess = _largest([x - own.peak for x, own in zip(largest, sums, strict=True)])
     raised = lambda sums: [_raise_peak(*both) for both in zip(sums, largest, strict=True)]
     sums = lax.cond(warps.any_of(~(excess <= HIGHEST)), raised, lambda same: same, sums)
-    weights = [[jnp.exp2(score * gain - own.peak) for score in row] for own, row in zip(sums, scores, strict=True)]
+    weights = [[jnp.exp2(logit - own.peak) for logit in row] for own, row in zip(sums, logits, strict=True)]
     return [own._replace(total=sum(row, own.total)) for own, row in zip(sums, weights, strict=True)], weights
 
 
