@@ -1,5 +1,7 @@
 """The SmolLM2 example's model and scores, on small random weights."""
 
+import argparse
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,15 @@ def random_weights(rng):
     return {"embedding": rng.normal(0, 0.3, (50, 64)), "norm": rng.uniform(0.5, 1.5, 64), "layers": layers}
 
 
-def without_a_cache(weights, tokens):
+def seen_by_moba(q, k, size, top_k):
+    """`[heads, T, T]`, for complex `q` and `k`."""
+    block = np.arange(len(k)) // size
+    gates = np.einsum("thd,nhd->htn", q, k.reshape(-1, size, *k.shape[1:]).mean(1).conj()).real
+    gates = np.where(np.arange(gates.shape[2]) < block[:, None], gates, -np.inf)
+    return (np.argsort(np.argsort(-gates))[..., block] < top_k) | (block == block[:, None])
+
+
+def without_a_cache(weights, tokens, moba=None):
     """The log probabilities of a Llama, in float64."""
     norm = lambda x, weight: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5) * weight
     log_softmax = lambda x: x - np.logaddexp.reduce(x, -1, keepdims=True)
@@ -33,7 +43,8 @@ def without_a_cache(weights, tokens):
         w = {name: stacked[i] for name, stacked in weights["layers"].items()}
         q, k, v = ((norm(x, w["input_layernorm"]) @ w[f"{name}_proj"]).reshape(len(x), -1, 16) for name in "qkv")
         logits = np.einsum("thd,shd->hts", rope(q), rope(k).repeat(2, 1).conj()).real / 4
-        p = np.exp(log_softmax(np.where(np.tri(len(x)), logits, -np.inf)))
+        seen = np.tri(len(x), dtype=bool) & (not moba or seen_by_moba(rope(q), rope(k).repeat(2, 1), *moba))
+        p = np.exp(log_softmax(np.where(seen, logits, -np.inf)))
         x = x + np.einsum("hts,shd->thd", p, v.repeat(2, 1)).reshape(x.shape) @ w["o_proj"]
         gate, up = (norm(x, w["post_attention_layernorm"]) @ w[f"{name}_proj"] for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w["down_proj"]
@@ -49,6 +60,24 @@ def test_a_prefill_in_chunks_matches_the_model_without_a_cache(monkeypatch):
         size, chunks = smollm2.predict(CONFIG, weights, "fp32", tokens)
     assert size == 2 * 2 * 2 * 16 * 4  # Layers, K and V, heads, channels, bytes.
     assert_close(np.concatenate(chunks), without_a_cache(weights, tokens), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning")
+def test_so_does_one_with_moba(monkeypatch):
+    monkeypatch.setattr(smollm2, "CHUNK", 40)
+    rng, moba = np.random.default_rng(0), smollm2.Moba.parse("16x1")
+    weights, tokens = random_weights(rng), rng.integers(0, 50, 80)
+    with jax.default_matmul_precision("highest"):
+        chunks = smollm2.predict(CONFIG, weights, "fp32", tokens, moba)[1]
+    assert_close(np.concatenate(chunks), without_a_cache(weights, tokens, moba), 1e-5)
+
+
+def test_moba_s_settings():
+    assert smollm2.Moba(2, 1).share_seen(6) == (1 + 2 + 3 + 4 + 3 + 4) / 21
+    for text in ("128", "24x2", "0x1", "16x0"):
+        with pytest.raises(argparse.ArgumentTypeError, match="should be like 128x7"):
+            smollm2.Moba.parse(text)
 
 
 def test_the_scores():
