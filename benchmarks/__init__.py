@@ -9,6 +9,7 @@ SUITES = [
     "benchmarks.weight_formats",
     "benchmarks.experts",
     "benchmarks.moba",
+    "benchmarks.paged_moba",
     "benchmarks.kv_formats",
     "benchmarks.models",
     "benchmarks.other_shapes",

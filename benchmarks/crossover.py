@@ -1,15 +1,21 @@
-"""Plots time against sequence length, for MoBA beside dense attention."""
+"""Plots time against sequence length, for MoBA beside dense attention: in training, and in decode from a cache."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-CHART = "charts/moba-crossover.svg"
+CHART, DECODE_CHART = "charts/moba-crossover.svg", "charts/paged-moba-decode.svg"
 _LINES = {
     "MoBA, 7 blocks of 128": (r"moba/(\d+)_128x7/", "jaxkern"),
     "Dense, jaxkern": (r"attention/(\d+)/", "jaxkern"),
     "Dense, cuDNN": (r"attention/(\d+)/", "cuDNN"),
 }
+_DECODE_LINES = {
+    "MoBA, 7 blocks of 128": (r"paged_moba/decode/8x1_kv(\d+)_32_8_d128/", "jaxkern"),
+    "Dense": (r"paged_moba/dense/8x1_kv(\d+)_32_8_d128/", "jaxkern"),
+}
+
+type Lines = dict[str, tuple[str, str]]  # By label: how its cases' names start, and its library.
 
 
 def _points(rows: list[dict[str, Any]], pattern: str, library: str) -> list[tuple[int, float]]:
@@ -18,15 +24,23 @@ def _points(rows: list[dict[str, Any]], pattern: str, library: str) -> list[tupl
 
 
 def draw(rows: list[dict[str, Any]], folder: Path) -> None:
-    """Writes `CHART`, from the rows that `benchmarks.figures.load` gives."""
+    """Writes `CHART`, from the rows that `benchmarks.figures.load` gives; and `DECODE_CHART` if they have its cases."""
+    panels = {"forward": "Forward", "backward": "With backward"}
+    _draw([row for row in rows if row["name"].startswith(("moba/", "attention/"))], _LINES, panels, folder / CHART)
+    if decode := [row for row in rows if row["name"].startswith("paged_moba/")]:
+        _draw(decode, _DECODE_LINES, {"bf16": "Paged decode, batch 8, 32/8 heads of 128"}, folder / DECODE_CHART)
+
+
+def _draw(rows: list[dict[str, Any]], wanted: Lines, titles: dict[str, str], path: Path) -> None:
+    """`titles` has a panel's, by how its cases' names end."""
     import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3.8), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, (which, title) in zip(panels, [("forward", "Forward"), ("backward", "With backward")], strict=True):
-        lines = {label: _points(rows, pattern + which, library) for label, (pattern, library) in _LINES.items()}
-        for (label, points), style in zip(lines.items(), ["o-", "s-", "x--"], strict=True):
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, (which, title) in zip(panels, titles.items(), strict=True):
+        lines = {label: _points(rows, pattern + which, library) for label, (pattern, library) in wanted.items()}
+        for (label, points), style in zip(lines.items(), ["o-", "s-", "x--"], strict=False):
             axes.plot([n for n, _ in points], [ms for _, ms in points], style, label=label, markersize=4)
         if not any(lines.values()):
             continue
@@ -38,10 +52,9 @@ def draw(rows: list[dict[str, Any]], folder: Path) -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set(title=title, xlabel="Tokens")
-    shown = (row["entries"]["jaxkern"] for row in rows if row["name"].startswith(("moba/", "attention/")))
-    devices = dict.fromkeys(entry["run"]["device"] for entry in shown)
+    devices = dict.fromkeys(row["entries"]["jaxkern"]["run"]["device"] for row in rows)
     panels[0].set(ylabel=f"ms on {', '.join(devices)}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    (folder / CHART).parent.mkdir(exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
     with matplotlib.rc_context({"svg.hashsalt": "jaxkern", "svg.fonttype": "none"}):
-        figure.savefig(folder / CHART, metadata={"Date": None})
+        figure.savefig(path, metadata={"Date": None})

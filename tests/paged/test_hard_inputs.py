@@ -83,7 +83,7 @@ def test_wild_indices_spoil_only_their_own_sequences(implementation):
     assert_close([np.asarray(x)[np.r_[:2, 6:8]] for x in got], expected, limit(p.q.dtype))
 
 
-@pytest.mark.parametrize("soft_cap", [None, pytest.param(500.0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("soft_cap", [None, pytest.param(500.0, marks=[pytest.mark.slow, pytest.mark.sweep])])
 def test_a_traced_scale_is_as_accurate_as_a_static_one(implementation, soft_cap):
     """The logits have a deviation of 100. A scale that was rounded into q would move the LSE by tenths."""
     p = problem(2, [60], heads=(4, 1), page=64, pages=1, scale=12.3, soft_cap=soft_cap)

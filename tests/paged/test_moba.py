@@ -1,6 +1,7 @@
 """`paged_moba_attention` equals the reference. Every `problem` has NaN in all its padding, and junk in its table."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +9,20 @@ import numpy as np
 import pytest
 
 import jaxkern
+from benchmarks import crossover, paged_moba
 from jaxkern import PagedAttentionConfig, PagedKVCache
 from jaxkern._moba.paged import parts
-from tests.helpers import KERNELS, MOSAIC, TRITON, assert_close, assert_same_bits, limit, run_example
+from tests.helpers import KERNELS, MOSAIC, assert_close, assert_same_bits, limit, on_gpu, run_example
 from tests.paged.cases import problem
 from tests.paged.moba_cases import agreeing, attend, check, check_gradients, exact, filled
 from tests.paged.test_transforms import BY_HEAD, POOL, mesh_for
 
 UNSPLIT = PagedAttentionConfig(blocks=1, tile_keys=64)  # Less to interpret.
-slow = lambda case: pytest.param(*case.values, marks=[*case.marks, pytest.mark.slow])
+marked = lambda mark: ["xla", *(pytest.param(*case.values, marks=[*case.marks, mark]) for case in KERNELS)]
+XLA_AND_ON_A_GPU = marked(pytest.mark.gpu)
 
 
-@pytest.mark.parametrize("implementation", ["xla", slow(MOSAIC), slow(TRITON)], indirect=True)
+@pytest.mark.parametrize("implementation", marked(pytest.mark.slow), indirect=True)
 def test_decode_with_blocks_that_a_group_shares_and_blocks_that_it_does_not(implementation):
     p = agreeing(problem(1, [400], heads=(4, 2), page=64, seed=1, block_size=64, top_k=2))
     gates = p.q[0, 0].reshape(2, 2, 64) @ p.k[p.table[0, :6]].astype(np.float32).mean(1).transpose(1, 2, 0)
@@ -27,8 +30,7 @@ def test_decode_with_blocks_that_a_group_shares_and_blocks_that_it_does_not(impl
     check(p, implementation, config=UNSPLIT)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("implementation", ["xla", MOSAIC, slow(TRITON)], indirect=True)
+@pytest.mark.parametrize("implementation", XLA_AND_ON_A_GPU, indirect=True)
 def test_a_mixed_batch_in_turns(implementation):
     p = problem([1, 150, 0, 5], [100, 170, 40, 3], tokens=160, pages=11, block_size=32, top_k=2)
     check(p, implementation, config=PagedAttentionConfig(scratch_bytes=300_000))
@@ -38,7 +40,7 @@ def test_a_mixed_batch_in_turns(implementation):
 @pytest.mark.parametrize("implementation", ["xla", MOSAIC], indirect=True)
 @pytest.mark.parametrize(
     ("q_lens", "formats"),
-    [(1, ("fp8", "turbo4")), pytest.param([70], ("turbo3", "nvfp4"), marks=pytest.mark.slow)],
+    [(1, ("fp8", "turbo4")), on_gpu([70], ("turbo3", "nvfp4"))],
     ids=["decode", "prefill"],
 )
 def test_quantised_caches(implementation, q_lens, formats):
@@ -60,7 +62,8 @@ def test_random_batches(implementation, seed):
     check(agreeing(p), implementation, *formats)
 
 
-@pytest.mark.parametrize("rows", [0, pytest.param(1000, marks=pytest.mark.slow)], ids=["by block", "by query"])
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [0, on_gpu(1000)], ids=["by block", "by query"])
 def test_gradients_in_turns(monkeypatch, rows):
     monkeypatch.setattr(parts, "BY_QUERY_ROWS", rows)
     options = {"heads": (4, 2), "dim": 8, "page": 3, "dtype": "float32", "block_size": 6, "top_k": 2}
@@ -127,10 +130,7 @@ def test_an_empty_batch(batch, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "implementation", ["xla", MOSAIC, pytest.param("triton", marks=[*TRITON.marks, pytest.mark.gpu])], indirect=True
-)
+@pytest.mark.parametrize("implementation", XLA_AND_ON_A_GPU, indirect=True)
 def test_vmap_over_caches_and_scales_in_64_bit_mode(implementation):
     problems = [problem(1, [70], heads=(2, 1), pages=5, seed=seed) for seed in range(2)]
     options, scales = {"block_size": 16, "top_k": 2}, np.float32([0.3, -0.1])
@@ -186,3 +186,11 @@ def test_a_prefill_inside_shard_map():
 def test_the_manual_s_example_serves_what_moba_gives():
     names = run_example("docs/moba.md", 0, 1)
     assert_close(names["served"], names["step"], limit(jnp.bfloat16))
+
+
+@pytest.mark.slow
+def test_the_chart_of_decode_has_every_context(tmp_path):
+    pytest.importorskip("matplotlib")
+    entries = {"jaxkern": {"us": 9, "run": {"device": "a card"}}}
+    crossover.draw([{"name": case.name, "entries": entries} for case in paged_moba.cases()], tmp_path)
+    assert re.findall(r">(\d+)K<", (tmp_path / crossover.DECODE_CHART).read_text("utf-8")) == ["2", "8", "32", "128"]

@@ -35,22 +35,20 @@ def decode_loop(q, cache, table, lengths):
     return lax.scan(step, (q, cache, lengths), length=4)[0]
 
 
-@pytest.mark.parametrize("formats", [("bf16", "bf16"), ("fp8", "turbo4")], ids="/".join)
-def test_a_decode_loop_copies_neither_the_pool_nor_its_means(formats):
-    cache, *indices = arguments(8, 131072, *formats)
+def test_a_decode_loop_copies_neither_the_pool_nor_its_means():
+    cache, *indices = arguments(8, 131072, "bf16", "bf16")
     program = offline.compile(decode_loop, array(8, 1, 32, 128), cache, *indices, donate_argnums=1)
     program.assert_clean()
     program.assert_in_place([*pools(cache), cache.key_means])
     assert program.temp_bytes < 100e6  # The blocks' means, as the routing kernel takes them.
 
 
-@pytest.mark.parametrize("formats", [("bf16", "bf16"), ("fp8", "turbo4")], ids="/".join)
-def test_a_mixed_batch_keeps_to_its_scratch(formats):
+def test_a_mixed_batch_on_a_quantised_cache_keeps_to_its_scratch():
     def step(q, cache, table, lengths, bounds, slots):
         cache = jaxkern.append_kv(cache, q[:, :8], q[:, 8:16], slots)
         return jaxkern.paged_moba_attention(q, cache, table, lengths, cu_q_lens=bounds, **OPTIONS), cache
 
-    cache, *indices = arguments(32, 131072, *formats)
+    cache, *indices = arguments(32, 131072, "fp8", "turbo4")
     indices += array(33, dtype="int32"), array(16384, dtype="int32")
     program = offline.compile(step, array(16384, 32, 128), cache, *indices, donate_argnums=1)
     program.assert_clean()

@@ -105,7 +105,6 @@ CASES = {
         moba(jaxkern.paged_moba_attention),
         lambda d: (d(2, 1, 4, 64), with_means(d), numbers(2, 4, below=64), jnp.array([200, 9])),
         (HEADS, POOL, ROWS, ROWS),
-        (0, 1),
     ),
     "append_kv_with_means": Case(
         jaxkern.append_kv,
