@@ -266,11 +266,8 @@ def _run(
         if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
             dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
         few = [p for p, is_few in routed if is_few]
-        if (
-            obstacle := "only the kernel for few rows has them"
-            if len(few) < len(routed)
-            else staging.obstacle(x, first)
-        ):
+        obstacle = "only the kernel for few rows has them" if len(few) < len(routed) else None
+        if obstacle := obstacle or staging.obstacle(x, first, config):
             x, first = _in_xla(choice.operation, x, first, obstacle), Prologue()
         fused = iter(few_rows.project(x, first, few, config) if few else ())
         return tuple(

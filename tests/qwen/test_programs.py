@@ -55,8 +55,10 @@ def test_prefill_holds_one_layer_at_a_time():
 
 
 @pytest.mark.offline
-def test_decode_launches():
-    """Outside the delta-rule blocks, a layer's norms and gate are in its projections."""
+def test_decode_launches_with_prologues(monkeypatch):
+    """Outside the delta-rule blocks, a layer's norms and gate are then in its projections."""
+    fused = functools.partial(jaxkern.fused_projections, config=jaxkern.ProjectionConfig(prologue=True))
+    monkeypatch.setattr(jaxkern, "fused_projections", fused)
     hlo = compile_step(shapes("0.8B", 4), 1).hlo
     launches = re.findall(r" (?:fusion|custom-call|copy)\(.*", hlo[hlo.index("ENTRY") :])
     assert len(launches) <= 4 * 9 + 10

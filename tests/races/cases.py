@@ -121,6 +121,13 @@ def matmul(n, rows, columns=1024, config=None, formats=("Q3_K", "Q4_K", "INT4", 
     return call, (normal(0, rows, columns), weights)
 
 
+def matmul_prologue(n, columns, **config):
+    x, gate, norm = normal(0, 3, columns), normal(1, 3, columns), normal(2, columns, dtype="float32")
+    weights = [samples.weight(name, 48 * n, columns) for name in ("Q4_K", "FP8")]
+    call = functools.partial(jaxkern.fused_projections, config=jaxkern.ProjectionConfig(prologue=True, **config))
+    return lambda args, **how: call(*args[:2], input_norm=args[2], input_gate=args[3], **how), (x, weights, norm, gate)
+
+
 def _experts(tokens, formats):
     x, picks, *rest = experts.layer(tokens, count=5, top=3, hidden=320, inner=192, formats=formats)
     picks[1] = WILD
@@ -188,6 +195,8 @@ MOSAIC_ONLY = {
     "matmul_queued": functools.partial(
         matmul, rows=3, columns=3328, config=jaxkern.ProjectionConfig(slabs=2, warpgroups=1)
     ),
+    "matmul_prologue": functools.partial(matmul_prologue, columns=1280),
+    "matmul_prologue_queued": functools.partial(matmul_prologue, columns=3328, slabs=2, warpgroups=1),
     "matmul_other_formats": functools.partial(matmul, rows=3, columns=1280, formats=samples.OTHER_FORMATS),
     "matmul_other_formats_many_rows": functools.partial(matmul, rows=5500, formats=samples.OTHER_FORMATS),
     "matmul_many_rows": functools.partial(matmul, rows=5500),

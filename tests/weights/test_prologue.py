@@ -1,5 +1,6 @@
 """The norm and the gate that `fused_projections` applies to `x`."""
 
+import dataclasses
 import functools
 
 import jax
@@ -25,8 +26,9 @@ def inputs(rows, k, norm="float32", gate="bfloat16", dtype="bfloat16"):
     return x, norm and normal(1, k, dtype=norm), gate and normal(2, rows, k, dtype=gate, scale=3)
 
 
-def project(x, norm, gate, w, **options):
-    return fused_projections(x, w, input_norm=norm, eps=EPS, input_gate=gate, **options)
+def project(x, norm, gate, w, config=None, prologue=True, **options):
+    config = dataclasses.replace(config or ProjectionConfig(), prologue=prologue)
+    return fused_projections(x, w, input_norm=norm, eps=EPS, input_gate=gate, config=config, **options)
 
 
 def prepared(x, norm, gate):
@@ -120,9 +122,13 @@ def test_the_kernel_maps_over_norms(kernels):
     assert_close(got, want, limit(x.dtype))
 
 
-@pytest.mark.parametrize(("rows", "dtype", "in_xla"), [(4, "bfloat16", 0), (5, "bfloat16", 1), (1, "float16", 1)])
-def test_explain_says_where_it_runs(rows, dtype, in_xla):
-    explanation = jaxkern.explain(project, *inputs(rows, 64, dtype=dtype), [weight(dtype, 16, 64)[0]], device="H100")
+@pytest.mark.parametrize(
+    ("rows", "dtype", "prologue", "in_xla"),
+    [(4, "bfloat16", True, 0), (4, "bfloat16", None, 1), (5, "bfloat16", True, 1), (1, "float16", True, 1)],
+)
+def test_explain_says_where_it_runs(rows, dtype, prologue, in_xla):
+    args = *inputs(rows, 64, dtype=dtype), [weight(dtype, 16, 64)[0]]
+    explanation = jaxkern.explain(project, *args, prologue=prologue, device="H100")
     assert [step.part for step in explanation.steps].count("input norm or gate") == in_xla
 
 

@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._gpu import lane_floats, lanes, smem, warps
+from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import BLOCK, STEP, STEPS
 from jaxkern._weights.mosaic.plan import SPAN
 from jaxkern._weights.prologue import Prologue
@@ -29,8 +30,10 @@ X_PITCH = PIECE + STEP // 2  # It puts adjacent rows of x in different banks.
 _OWN = SPAN // lanes.THREADS  # A thread's columns in a turn.
 
 
-def obstacle(x: jax.Array, prologue: Prologue) -> str | None:
-    """Why the kernel cannot apply it."""
+def obstacle(x: jax.Array, prologue: Prologue, config: ProjectionConfig) -> str | None:
+    """Why the kernel does not apply it."""
+    if not config.prologue:
+        return "the kernel applies them only with ProjectionConfig(prologue=True)"
     if len(x) > MAX_ROWS:
         return f"the kernel applies it to at most {MAX_ROWS} rows"
     if prologue.norm is not None and x.dtype != jnp.bfloat16:
