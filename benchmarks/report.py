@@ -43,6 +43,8 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where the tensor cores take
 the card to its power limit. Smaller leads mean little.
+
+[Some code has not run on a GPU](gpus.md#not-yet-run-on-a-gpu) in its present form. That list names the rows it affects.
 """
 
 BOUNDS = """\
@@ -175,6 +177,8 @@ def write(rows: list[Row], folder: Path) -> None:
         if own[0]["name"].startswith("moba/"):
             crossover.draw(rows, folder)
             parts.append(f"![Time against sequence length]({crossover.CHART})")
+        if own[0]["name"].startswith("paged_moba/"):
+            parts.append(f"![Decode time against context length]({crossover.DECODE_CHART})")
         parts += [_table(own), _conditions(own)]
     parts.append(BOUNDS.rstrip())
     (folder / "performance.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")

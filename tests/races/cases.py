@@ -15,6 +15,7 @@ from tests.delta_rule import cases as delta
 from tests.experts import cases as experts
 from tests.moba import cases as moba
 from tests.paged import cases as paged
+from tests.paged import moba_cases
 from tests.weights.cases import normal
 
 WILD = -1, 2**31 - 1, -(2**31)
@@ -101,6 +102,15 @@ def paged_quantised(n, k_format, v_format):
     return call, (p.floats, slots, p.indices)
 
 
+def paged_moba(n, formats=()):
+    def call(args, **how):
+        q, k, v, indices = args
+        return moba_cases.attend(q, moba_cases.filled(k, v, *formats), indices, block_size=32, top_k=2, **how)
+
+    p = _paged(n)
+    return call, (*p.floats[:3], p.indices)
+
+
 def moba_training(n):
     p = moba.problem(333 * n, heads=(4, 2), dim=128, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
     call = lambda x, indices, **how: jaxkern.moba_attention(*x, block_size=64, top_k=2, **indices, **how)
@@ -179,6 +189,7 @@ EVERYWHERE = {
     "delta_saving": delta_saving,
     "delta_ragged_training": functools.partial(delta_ragged_training, v_splits=2),
     "paged_serving": paged_serving,
+    "paged_moba": paged_moba,
     "moba_training": moba_training,
     "moba_given_blocks": moba_given_blocks,
 }
@@ -190,6 +201,7 @@ MOSAIC_ONLY = {
     "paged_training": paged_training,
     "paged_fp8_turbo4": functools.partial(paged_quantised, k_format="fp8", v_format="turbo4"),
     "paged_turbo2_nvfp4": functools.partial(paged_quantised, k_format="turbo2", v_format="nvfp4"),
+    "paged_moba_quantised": functools.partial(paged_moba, formats=("fp8", "turbo4")),
     "matmul_few_rows": functools.partial(matmul, rows=3),
     "matmul_in_passes": functools.partial(matmul, rows=333),
     "matmul_queued": functools.partial(
