@@ -1,5 +1,6 @@
 """MoBA with its routing, and dense attention beside cuDNN: over a range of lengths, and at the shapes of models."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,7 @@ MODEL_SHAPES = [
     ]
 ]
 DECODE = Shape(8, 1, 131072, 32, 8, 128)
+PACKED = [(Shape(2, 8320, 8320, 32, 8, 128), 1040), (Shape(1, 16384, 16384, 16, 4, 256), 4096)]  # And a document.
 CHECKED = 1024  # The last tokens of the last KV head, whose gradients depend on no other query.
 
 _SHAPE = "batch 2, 16 heads of 128"
@@ -37,6 +39,9 @@ _DENSE = Table(
     f"Causal, bfloat16, and {_SHAPE} unless stated. FLOPs count unmasked pairs only, and the backward as 2.5 forwards. "
     "cuDNN is called through `jax.nn.dot_product_attention`.",
 )
+
+
+_cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
 
 
 def _square(tokens: int) -> Shape:
@@ -85,8 +90,9 @@ def _select(group: int, results: tuple) -> list:
     return [*(x[-1, -CHECKED:, -group:] for x in results[:2]), *(x[-1, -CHECKED:, -1] for x in results[2:])]
 
 
-def _functions(shape: Shape, backward: bool, **options: Any) -> dict[str, Any]:
+def _functions(shape: Shape, backward: bool, deterministic: bool = False, **options: Any) -> dict[str, Any]:
     f = functools.partial(jaxkern.moba_attention, **options) if options else jaxkern.attention
+    f = functools.partial(f, deterministic=True) if deterministic else f
     group = shape.q_heads // shape.kv_heads
     return {
         "run": functools.partial(_run, f, backward),
@@ -106,29 +112,55 @@ def _names(shape: Shape) -> tuple[str, str]:
     return "{}x{}_{}_{}_d{}".format(batch, tokens, *heads), "{} × {}, {}/{} heads of {}".format(batch, tokens, *heads)
 
 
-def _moba(shape: Shape, which: str, block_size: int = 128, top_k: int = 7, skew: bool = False) -> Case:
+def _moba(
+    shape: Shape, which: str, block_size: int = 128, top_k: int = 7, skew: bool = False, deterministic: bool = False
+) -> Case:
     (name, label), backward = _names(shape), which == "backward"
     return Case(
-        f"moba/{name}_{block_size}x{top_k}{'_skew' * skew}/{which}",
+        f"moba/{name}_{block_size}x{top_k}{'_skew' * skew}{'_deterministic' * deterministic}/{which}",
         _MOBA,
-        f"{label}, {top_k} blocks of {block_size}{', skew' * skew}{', with backward' * backward}",
+        f"{label}, {top_k} blocks of {block_size}{', skew' * skew}{', deterministic' * deterministic}"
+        f"{', with backward' * backward}",
         functools.partial(_inputs, shape, block_size * skew),
-        **_functions(shape, backward, block_size=block_size, top_k=top_k),
+        **_functions(shape, backward, deterministic, block_size=block_size, top_k=top_k),
         calls=1,  # Even the shortest call's temporaries fill L2 four times.
     )
 
 
-def _dense(shape: Shape, which: str) -> Case:
+def dense(shape: Shape, which: str, deterministic: bool = False) -> Case:
+    """Causal attention beside cuDNN's default."""
     (name, label), backward = _names(shape), which == "backward"
-    cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     return Case(
-        f"attention/{name}/{which}",
+        f"attention/{name}{'_deterministic' * deterministic}/{which}",
         _DENSE,
-        f"{label}{', with backward' * backward}",
+        f"{label}{', deterministic' * deterministic}{', with backward' * backward}",
         functools.partial(_inputs, shape),
         flops=shape.flops * 7 // 2 if backward else shape.flops,
-        peers={"cuDNN": functools.partial(_run, cudnn, backward)},
-        **_functions(shape, backward),
+        peers={"cuDNN": functools.partial(_run, _cudnn, backward)},
+        **_functions(shape, backward, deterministic),
+    )
+
+
+def _packed(shape: Shape, length: int, which: str) -> Case:
+    """Documents of one length, which cuDNN gets as rows of a batch: its best case. The ids are not constants."""
+    plain, backward = dense(shape, which), which == "backward"
+    apart = shape._replace(batch=shape.batch * shape.kv_len // length, q_len=length, kv_len=length)
+
+    def inputs() -> tuple:
+        return *_inputs(shape), jnp.tile(jnp.arange(shape.kv_len) // length, (shape.batch, 1))
+
+    def as_rows(q: jax.Array, *rest: jax.Array) -> jax.Array:
+        return _cudnn(*(x.reshape(-1, length, *x.shape[2:]) for x in (q, *rest))).reshape(q.shape)
+
+    return dataclasses.replace(
+        plain,
+        name=f"attention/{_names(shape)[0]}_documents_{length}/{which}",
+        label=f"{_names(shape)[1]}, documents of {length}{', with backward' * backward}",
+        inputs=inputs,
+        run=lambda *args: _run(functools.partial(jaxkern.attention, segment_ids=args[4]), backward, *args[:4]),
+        expected=lambda *args: plain.expected(*(x[:, -length:] for x in args[:4])),
+        flops=dense(apart, which).flops,
+        peers={"cuDNN": lambda *args: _run(as_rows, backward, *args[:4])},
     )
 
 
@@ -137,6 +169,10 @@ def cases() -> Iterator[Case]:
     yield from (_moba(shape, which) for shape in (*shorter, longest) for which in PASSES)
     yield _moba(longest, "backward", skew=True)
     yield _moba(longest, "forward", 512, 3)
+    yield from (_moba(longest, which, 32, 28) for which in PASSES)
+    yield from (_moba(longest, "backward", skew=skew, deterministic=True) for skew in (False, True))
     yield _moba(DECODE, "forward")
-    yield from (_dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)
-    yield _dense(longest, "forward")
+    yield from (dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)
+    yield dense(longest, "forward")
+    yield from (dense(shape, "backward", deterministic=True) for shape in MODEL_SHAPES)
+    yield from (_packed(*sizes, which) for sizes in PACKED for which in PASSES)

@@ -1,6 +1,8 @@
 """Shapes that no kernel was tuned on, to show whether the heuristics carry over."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jax import Array
 
 import jaxkern
-from benchmarks import delta_rule, paged
+from benchmarks import delta_rule, moba, paged
 from benchmarks.case import Case, Table
 from benchmarks.paged import Shape
 from jaxkern._common.accuracy import limit
@@ -21,6 +23,15 @@ DELTA_SHAPES = {  # B, T, Hk, Hv, K = V
 }
 LENGTHS = [12000, 1, 7001, 300, 64, 5000, 2222, 17, 4100, 2063]
 PAGED_SHAPES = [Shape(7, 1, 3008, 28, 4, 128), Shape(3, 3000, 3008, 32, 8, 64)]
+ATTENTION_SWEEP = [  # Each has 32K tokens in all.
+    Shape(32768 // tokens, tokens, tokens, 2 * group, 2, dim)
+    for groups, dims, lengths in [
+        ((1, 2, 4, 8), (64, 128, 256), (1024, 4096, 32768)),
+        ((3, 5, 6, 7), (128,), (4096,)),
+        ((4,), (32, 80, 96, 192), (4096,)),
+    ]
+    for group, dim, tokens in itertools.product(groups, dims, lengths)
+]
 
 _DELTA = Table(
     "Gated delta rule: other shapes",
@@ -28,6 +39,7 @@ _DELTA = Table(
     f"The ragged batch is {sum(LENGTHS):,} tokens in {len(LENGTHS)} sequences of {min(LENGTHS)} to {max(LENGTHS):,}.",
 )
 _PAGED = Table("Paged attention: other shapes", "As above, with pages of 16.")
+_ATTENTION = Table("Dense attention: other shapes", "As above, over group sizes, head sizes and lengths.")
 
 
 def _delta_bytes(sequences: int, tokens: int, key_heads: int, heads: int, size: int) -> int:
@@ -83,3 +95,6 @@ def cases() -> Iterator[Case]:
             bytes=moved if sizes.q_len == 1 else None,
             flops=None if sizes.q_len == 1 else sizes.flops,
         )
+    for sizes, which in itertools.product(ATTENTION_SWEEP, moba.PASSES):
+        case = moba.dense(sizes, which)
+        yield dataclasses.replace(case, name=f"other/{case.name}", table=_ATTENTION)

@@ -1,6 +1,7 @@
 """Fast kernels for hybrid language models, as pure functions on JAX arrays."""
 
-from jaxkern._attention.api import ATTENTION_RESIDUALS, attention
+from jaxkern._attention.api import attention
+from jaxkern._attention.forms import ATTENTION_RESIDUALS
 from jaxkern._block.api import gated_delta_net, ragged_gated_delta_net
 from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState

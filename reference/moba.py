@@ -32,8 +32,12 @@ def _each_query(
     segment_ids: Array | None,
     kv_lens: Array | None,
     extra: Any = None,
+    causal: bool = True,
 ) -> Any:
-    """Calls `visit(q [H, D], k, v [T, H, D], p, keys in p's document [T], positions within documents [T], extra)`."""
+    """Calls `visit(q [H, D], k, v [T, H, D], p, keys in p's document [T], positions within documents [T], extra)`.
+
+    A query before the first key is padding if `causal`.
+    """
     batch, keys = k.shape[:2]
 
     def row(q: Array, k: Array, v: Array, ids: Array, length: Array, extra: Any) -> Any:
@@ -43,7 +47,7 @@ def _each_query(
         @jax.checkpoint
         def step(p: Array, inputs: tuple) -> tuple:
             query, more = inputs
-            own = (document == document[p]) & (document >= 0) & (p >= 0)
+            own = (document == document[jnp.maximum(p, 0)]) & (document >= 0) & ((p >= 0) | (not causal))
             return p + 1, visit(jnp.where(own.any(), query, 0), k, v, p, own, position, more)
 
         return lax.scan(step, length - len(q), (q, extra))[1]
@@ -53,11 +57,14 @@ def _each_query(
     return jax.vmap(row)(q, k, v, ids, lengths, extra)
 
 
-def _attend(q: Array, k: Array, v: Array, seen: Array, scale: float | None) -> tuple:
-    """`(out, lse)` over the keys `seen [H, T]`."""
+def _attend(q: Array, k: Array, v: Array, seen: Array, scale: Any, cap: Any = None, sinks: Any = None) -> tuple:
+    """`(out, lse)` over the keys `seen [H, T]`. A sink is one more key, whose value is zero."""
     logits = jnp.einsum("hd,thd->ht", q, k, precision=HIGHEST) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    some = seen.any(1, keepdims=True)
-    logits = jnp.where(some, jnp.where(seen, logits, -jnp.inf), 0)
+    logits = jnp.where(seen, logits if cap is None else cap * jnp.tanh(logits / cap), -jnp.inf)
+    if sinks is not None:
+        logits, v = jnp.concatenate([logits, sinks[:, None]], 1), jnp.pad(v, ((0, 1), (0, 0), (0, 0)))
+    some = (logits != -jnp.inf).any(1, keepdims=True)
+    logits = jnp.where(some, logits, 0)
     out = jnp.einsum("ht,thd->hd", jax.nn.softmax(logits), v, precision=HIGHEST)
     return jnp.where(some, out, 0), jnp.where(some[:, 0], jax.nn.logsumexp(logits, 1), -jnp.inf)
 
@@ -69,17 +76,24 @@ def attention(
     *,
     causal: bool = True,
     window: int | None = None,
-    scale: float | None = None,
+    scale: Any = None,
     segment_ids: Array | None = None,
+    kv_lens: Array | None = None,
+    soft_cap: float | None = None,
+    sinks: Array | None = None,
 ) -> tuple:
-    """`(out, lse)`."""
+    """`(out, lse)`. If `causal` the queries end at `kv_lens`, which otherwise only hides keys."""
+    lengths = jnp.full(len(k), k.shape[1]) if kv_lens is None else jnp.asarray(kv_lens)
+    k, v = (jnp.where((jnp.arange(k.shape[1]) < lengths[:, None])[..., None, None], x, 0) for x in (k, v))
 
-    def visit(q: Array, k: Array, v: Array, p: Array, own: Array, position: Array, _: Any) -> Any:
-        back = p - jnp.arange(len(k))
-        seen = own & ((back >= 0) | (not causal)) & (back < (len(k) if window is None else window))
-        return _attend(q, k, v, seen[None], scale)
+    def visit(q: Array, k: Array, v: Array, p: Array, own: Array, position: Array, length: Array) -> Any:
+        key = jnp.arange(len(k))
+        seen = own & (key < length) & ((key <= p) | (not causal)) & (p - key < (len(k) if window is None else window))
+        sink = None if sinks is None else jnp.where(own.any(), sinks, -jnp.inf)
+        return _attend(q, k, v, seen[None], scale, soft_cap, sink)
 
-    return _each_query(visit, q, k, v, segment_ids, None)
+    each = jnp.broadcast_to(lengths[:, None], q.shape[:2])
+    return _each_query(visit, q, k, v, segment_ids, kv_lens if causal else None, each, causal)
 
 
 def moba_gates(
@@ -110,7 +124,7 @@ def moba_attention(
     blocks: Array,
     *,
     block_size: int,
-    scale: float | None = None,
+    scale: Any = None,
     segment_ids: Array | None = None,
     kv_lens: Array | None = None,
 ) -> tuple:

@@ -35,7 +35,7 @@ def pattern(x: jax.Array | None) -> str:
     return "..." if x is None else f"{'B ' * (x.ndim > 3)}{'h' if x.shape[-3] > 1 else '.'} . ."
 
 
-def window(x: jax.Array, query: jax.Array, key: jax.Array, kv_heads: int) -> jax.Array:
+def window(x: jax.Array, kv_heads: int, query: jax.Array, key: jax.Array) -> jax.Array:
     """The values for the queries `[t]` and each row's keys `[B, s]`, to broadcast to `[B, Hkv, group, t, s]`."""
     x = x if x.ndim == 4 else x[None]
     if x.shape[2] > 1:

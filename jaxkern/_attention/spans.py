@@ -30,13 +30,18 @@ class Spans:
     padded: bool  # Whether any key can be padding.
     causal: bool = True
     window: int | None = None
+    limit: jax.Array | None = None  # [B, 1]: keys from here on are hidden, though their queries are not padding.
 
     @staticmethod
-    def of(q: jax.Array, k: jax.Array, segment_ids: jax.Array | None, kv_lens: jax.Array | None) -> "Spans":
-        """A span for each document, seen causally."""
+    def of(
+        q: jax.Array, k: jax.Array, segment_ids: jax.Array | None, kv_lens: jax.Array | None,
+        causal: bool = True, window: int | None = None,
+    ) -> "Spans":  # fmt: skip
+        """A span for each document. Causal queries end at `kv_lens`, and the others at the row's end."""
         (batch, keys), queries = k.shape[:2], q.shape[1]
         key = lax.broadcasted_iota(jnp.int32, (batch, keys), 1)
-        length = jnp.full((batch, 1), keys, jnp.int32) if kv_lens is None else kv_lens.clip(0, keys)[:, None]
+        limit = None if kv_lens is None else kv_lens.clip(0, keys)[:, None]
+        length = limit if causal and limit is not None else jnp.full((batch, 1), keys, jnp.int32)
         start, end, real = jnp.zeros_like(key), length, key < length
         if segment_ids is not None:
             changes = segment_ids[:, 1:] != segment_ids[:, :-1]
@@ -44,7 +49,8 @@ class Spans:
             end = lax.cummin(jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), key + 1, length), axis=1, reverse=True)
             end, real = jnp.minimum(end, length), real & (segment_ids >= 0)
         padded = segment_ids is not None or kv_lens is not None
-        return Spans(start, jnp.where(real, end, 0), length - queries, queries, padded)
+        end = jnp.where(real, end, 0)
+        return Spans(start, end, length - queries, queries, padded, causal, window, None if causal else limit)
 
     def within_blocks(self, size: int) -> "Spans":
         """Each span cut into blocks. The window hides nothing more, but tells how far back a query can see."""
@@ -60,21 +66,37 @@ class Spans:
         """`[B, Tq]`."""
         return self.offset + jnp.arange(self.queries, dtype=jnp.int32)
 
+    @property
+    def real_keys(self) -> jax.Array:
+        """`[B, T]`: those that are neither padding nor past the limit."""
+        return self.end > 0 if self.limit is None else (self.end > 0) & (self._key < self.limit)
+
+    @property
+    def real_queries(self) -> jax.Array:
+        """`[B, Tq]`: those that are not padding. Without causality, one before the first key is in the first span."""
+        real = self._of_queries(self.end) > 0
+        return (self.position >= 0) & real if self.causal else real
+
+    def _of_queries(self, x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, self.position.clip(0), 1, mode="clip")
+
     def keys_seen(self) -> Ranges:
-        """By each query; `[0, 0)` for padding."""
-        position = self.position
-        low, high = (jnp.take_along_axis(x, position.clip(0), 1, mode="clip") for x in (self.start, self.end))
-        real = (position >= 0) & (high > 0)
-        if self.causal:
-            high = position + 1
+        """By each query; `[0, 0)` for one that sees none."""
+        low, real = self._of_queries(self.start), self.real_queries
+        high = self.position + 1 if self.causal else self._of_queries(self.end)
         if self.window is not None:
-            low = jnp.maximum(low, position + 1 - self.window)
+            low = jnp.maximum(low, self.position + 1 - self.window)
+        if self.limit is not None:
+            high = jnp.minimum(high, self.limit)
+            real &= low < high
         return Ranges(jnp.where(real, low, 0), jnp.where(real, high, 0))
 
     def seen_by(self) -> Ranges:
         """The queries that see each key."""
-        low = self._key if self.causal else self.start
+        low = self._key if self.causal else jnp.where(self.start > 0, self.start, jnp.minimum(self.offset, 0))
         high = self.end if self.window is None else jnp.minimum(self.end, self._key + self.window)
+        if self.limit is not None:
+            high = jnp.where(self._key < self.limit, high, low)
         return Ranges(*((x - self.offset).clip(0, self.queries) for x in (low, high)))
 
     def reach(self, queries: int) -> int:

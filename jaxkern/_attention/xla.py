@@ -1,17 +1,28 @@
-"""Dense attention in `jax.numpy`, a chunk of queries at a time, and the pieces that MoBA's form shares with it."""
+"""Dense attention in `jax.numpy`, a chunk of queries at a time, and the pieces that MoBA's form shares with it.
 
+A chunk meets a run of keys whose length, its reach, has to be static: reverse mode cannot follow a loop of unknown
+length. So with documents the form is traced for several reaches, and each stretch of chunks takes the shortest that
+holds what they see. A stretch first slices out its own keys, since a slice's gradient is as large as its source.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
-from jaxkern._attention import pairs
-from jaxkern._attention.spans import Spans, pad_tokens, take_runs
+from jaxkern._attention.scoring import Scoring, scaled
+from jaxkern._attention.spans import Ranges, Spans, pad_tokens, take_runs
 from jaxkern._common.masking import only
 
 CHUNK = 256
+STRETCH = 8  # The most chunks in one.
+
+# For the queries `[t]` and each row's keys `[B, s]`: values that broadcast to `[B, Hkv, group, t, s]`.
+type Pairs = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def wide(x: jax.Array) -> Any:
@@ -47,26 +58,86 @@ def in_chunks(f: Callable[..., Any], size: int, *arrays: jax.Array) -> Any:
     return jax.tree.map(join, results)
 
 
+def _hull(seen: Ranges) -> Ranges:
+    """The range that holds all those along the last axis."""
+    end = seen.high.max(-1)
+    return Ranges(jnp.where(seen.any, seen.low, end[..., None]).min(-1), end)
+
+
+@custom_vmap
+def _largest(x: jax.Array) -> jax.Array:
+    """Over mapped axes too: a `switch` on a mapped index would run all its branches."""
+    return x.max(initial=0)
+
+
+@_largest.def_vmap
+def _(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return _largest(x), False
+
+
+def _reach_needed(seen: Ranges) -> jax.Array:
+    """So that it holds each chunk's keys, and a stretch's lie within one reach on either side of its length."""
+    chunks = _hull(Ranges(*(pad_tokens(x, CHUNK).reshape(len(x), -1, CHUNK) for x in seen)))
+    whole = _hull(seen)
+    overhang = whole.high - whole.low - seen.low.shape[1]
+    return _largest(jnp.maximum((chunks.high - chunks.low).max(1), (overhang + 1) // 2))
+
+
+def _with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    both = jnp.stack([lse, sinks], -1)
+    shares, lse = softmax(both, both != -jnp.inf)
+    return out * shares[..., :1], lse
+
+
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scale: float, mask: Any = None, bias: Any = None
-) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)`. A chunk meets only the keys that its window reaches."""
+    q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring,
+    mask: Pairs | None = None, bias: Pairs | None = None,
+) -> tuple[jax.Array, jax.Array]:  # fmt: skip
+    """`(out, lse)`. A chunk meets only the keys that its window and its documents reach."""
 
-    def chunk(first_query: Any, q: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-        first, reach = spans.first_in_reach(first_query, q.shape[1]), spans.reach(q.shape[1])
-        real = take_runs(spans.end, first, reach) > 0
-        keys, values = (only(real, take_runs(x, first, reach)) for x in (k, v))
-        key = first[:, None, None] + jnp.arange(reach)
-        seen = ((key >= low[..., None]) & (key < high[..., None]))[:, None, None]
-        logits = product("bthgd,bshd->bhgts", by_kv_head(only(low < high, q), k), keys) * scale
-        own = lambda x: pairs.window(x, first_query + jnp.arange(q.shape[1]), key[:, 0], k.shape[2])
+    def weigh(query: jax.Array, key: jax.Array, q: jax.Array, keys: jax.Array, ranges: Ranges) -> tuple:
+        seen = ((key[:, None] >= ranges.low[..., None]) & (key[:, None] < ranges.high[..., None]))[:, None, None]
+        logits = scaled(product("bthgd,bshd->bhgts", by_kv_head(only(ranges.any, q), k), keys), scoring.scale)
+        if scoring.cap is not None:
+            logits = scoring.cap * jnp.tanh(logits / scoring.cap)
         if mask is not None:
-            seen &= own(mask)
+            seen &= mask(query, key)
         if bias is not None:
-            added = own(bias).astype(logits.dtype)
+            added = bias(query, key).astype(logits.dtype)
             logits, seen = logits + added, seen & (added != -jnp.inf)
-        weights, lse = softmax(logits, seen)
-        out = product("bhgts,bshd->bthgd", weights, values).astype(q.dtype)
-        return only(low < high, out.reshape(q.shape)), jnp.moveaxis(lse, 3, 1).reshape(q.shape[:-1])
+        return softmax(logits, seen)
 
-    return in_chunks(chunk, CHUNK, q, *spans.keys_seen())
+    def stretch(reach: int, first_query: Any, q: jax.Array, low: jax.Array, high: jax.Array, *sinks: Any) -> tuple:
+        length = min(k.shape[1], q.shape[1] + 2 * reach)
+        origin = jnp.minimum(_hull(Ranges(low, high)).low, k.shape[1] - length)
+        real = take_runs(spans.real_keys, origin, length)
+        near = [only(real, take_runs(x, origin, length)).astype(wide(x)) for x in (k, v)]
+
+        def chunk(offset: Any, q: jax.Array, low: jax.Array, high: jax.Array, *sinks: Any) -> tuple:
+            ranges, query = Ranges(low, high), first_query + offset + jnp.arange(q.shape[1])
+            first = (_hull(ranges).low - origin).clip(0, length - reach)
+            keys, values = (take_runs(x, first, reach) for x in near)
+            weights, lse = weigh(query, (origin + first)[:, None] + jnp.arange(reach), q, keys, ranges)
+            out = product("bhgts,bshd->bthgd", weights, values).reshape(*q.shape[:-1], -1)
+            lse = jnp.moveaxis(lse, 3, 1).reshape(q.shape[:-1])
+            if sinks:
+                out, lse = _with_sinks(out, lse, *sinks)
+            return only(ranges.any, out.astype(q.dtype)), lse
+
+        return in_chunks(chunk, CHUNK, q, low, high, *sinks)
+
+    rows = q, *spans.keys_seen(), *([] if scoring.sinks is None else [scoring.sinks])
+    longest = spans.reach(min(q.shape[1], CHUNK))
+    shorter = [CHUNK << n for n in range(1, (longest // CHUNK).bit_length() - 1)]
+    if not (spans.padded and shorter):
+        return stretch(longest, 0, *rows)
+    # Without the checkpoints, every branch would return the residuals of all.
+    branches = [jax.checkpoint(functools.partial(stretch, reach)) for reach in (*shorter, longest)]
+
+    def shortest(first_query: Any, q: jax.Array, low: jax.Array, high: jax.Array, *sinks: Any) -> tuple:
+        index = jnp.sum(_reach_needed(Ranges(low, high)) > jnp.array(shorter, jnp.int32), dtype=jnp.int32)
+        return lax.switch(index, branches, first_query, q, low, high, *sinks)
+
+    chunks = -(-q.shape[1] // CHUNK)
+    stretches = -(-chunks // STRETCH)
+    return in_chunks(shortest, -(-chunks // stretches) * CHUNK, *rows)

@@ -114,6 +114,7 @@ class Step:
     logits: Logits
     warpgroup: jax.Array
     ping_pong: PingPong = NO_TURNS
+    narrow_slope: bool = False  # Keeps a cap's derivative in float16, which saves the registers that would spill.
 
     def zeros(self) -> Sums:
         return (fragments.zeros(fragments.ROWS, self.tile.width),) * 2
@@ -138,9 +139,13 @@ class Step:
         d_weights = wgmma.start((Shared(refs.v_tile.at[keys]), Shared(do_tile).T))
         self.ping_pong.give(self.warpgroup)
         squashed = logits.squash(wgmma.finish(scores, later=1)[0])
+        pull_back = lambda gradient: logits.pull_back(gradient, squashed)
+        if self.narrow_slope and logits.cap is not None:
+            slope, squashed = lax.optimization_barrier(((1 - squashed * squashed).astype(jnp.float16), squashed))
+            pull_back = lambda gradient: gradient * slope.astype(jnp.float32)
         weights = mask(jnp.exp2(squashed * logits.gain - across(lse, squashed)))
         (products,) = wgmma.finish(d_weights)
-        d_scores = lambda: logits.pull_back(weights * (products - across(delta, weights)), squashed).astype(dtype)
+        d_scores = lambda: pull_back(weights * (products - across(delta, weights))).astype(dtype)
         if share is None:
             dv = add(lax.optimization_barrier(weights.astype(dtype)), do_tile, sums[1])
             dk = add(lax.optimization_barrier(d_scores()), q_tile, sums[0])
@@ -169,7 +174,7 @@ def accumulate(
     `mask(step, weights)` zeroes what is not seen. `emit(locate(step), columns, dq)` takes a panel of a step's dQ,
     without the scale.
     """
-    shared, advance = refs.d_scores, Step(refs, tile, logits, warpgroup)
+    shared, advance = refs.d_scores, Step(refs, tile, logits, warpgroup, narrow_slope=True)
 
     def share_scores(step: jax.Array, d_scores: jax.Array) -> None:
         stage = shared.reserve(step)

@@ -12,17 +12,19 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxkern._attention import api as attention
-from jaxkern._attention.api import Inputs
+from jaxkern._attention import forms, heads
+from jaxkern._attention.forms import Inputs
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._flash.scale import fold_scale
+from jaxkern._flash.backward import Queries
+from jaxkern._flash.scale import Scale
 from jaxkern._moba import launch, xla
 from jaxkern._moba.blocks import Blocks, most_earlier
 from jaxkern._moba.config import MobaConfig
 
 MOBA_BLOCKS = "moba_blocks"
 
-_LAYOUT = Layout(attention.INPUTS, outputs=(attention.TOKENS,))
+_LAYOUT = Layout(forms.INPUTS, outputs=(forms.TOKENS,))
 
 
 @promotion.standard
@@ -53,7 +55,7 @@ def moba_select(
     size, top_k, slots = _options(inputs, block_size, top_k)
     top_k = top_k or slots
     if top_k < slots:
-        choice = attention.choose("moba_select", implementation, inputs.q, launch.obstacle(size, top_k))
+        choice = forms.choose("moba_select", implementation, inputs, launch.obstacle(size, top_k))
     else:  # Every block is picked, and no kernel runs.
         choice = dispatch.choose("moba_select", implementation, triton=())
         if choice.implementation != "xla":
@@ -73,13 +75,15 @@ def moba_attention(
     segment_ids: ArrayLike | None = None,
     kv_lens: ArrayLike | None = None,
     blocks: ArrayLike | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     implementation: dispatch.Implementation | None = None,
     config: MobaConfig | None = None,
 ) -> Any:
     """Each query attends causally within its own block, and to the earlier blocks that `moba_select` picks for it.
 
-    Differentiable in `q`, `k` and `v`, with the selection held fixed. Query head `h` reads KV head `h // (Hq / Hkv)`.
+    Differentiable in `q`, `k`, `v` and a traced `scale`, with the selection held fixed. Query head `h` reads KV head
+    `h // (Hq / Hkv)`.
 
     Args:
         q: `[B, Tq, Hq, D]`, with `Tq ≤ T`: the last tokens, or those that end at `kv_lens`.
@@ -92,6 +96,8 @@ def moba_attention(
         kv_lens: `[B]`, how many keys are real; clipped to `[0, T]`.
         blocks: `[B, Tq, Hq, top_k]`, a selection to use instead. What is not an earlier block is ignored, and repeats
             count once. With a `top_k` of `None` or ≤ 0, its last axis may have any size.
+        deterministic: give gradients with the same bits on every run. The XLA form then masks dense attention, so its
+            time is quadratic in the length.
         return_lse: also return the log of each softmax's denominator.
         implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
         config: overrides the kernels' heuristics.
@@ -103,20 +109,20 @@ def moba_attention(
     inputs = Inputs.checked(shapes, q, k, segment_ids, kv_lens)
     size, top_k, slots = _options(inputs, block_size, top_k)
     inputs = inputs._replace(v=shapes.floats("v", v, "*B T Hkv D"), blocks=_given(shapes, blocks, top_k))
-    scaled, scale = fold_scale(inputs.q, scale)
+    scaled, static_scale = inputs.with_scale(scale)
+    options = attention.Options(static_scale, checks.flag("deterministic", deterministic))
     return_lse = checks.flag("return_lse", return_lse)
     config = MobaConfig() if config is None else checks.instance("config", config, MobaConfig)
 
     count = (top_k or slots) if blocks is None else inputs.blocks.shape[-1]
     is_dense = not slots or (blocks is None and count >= slots)
     obstacle = None if is_dense else launch.obstacle(size, count)
-    choice = attention.choose("moba_attention", implementation, scaled, obstacle)
+    choice = forms.choose("moba_attention", implementation, inputs, obstacle)
     if is_dense:
-        inputs = inputs._replace(q=scaled, blocks=None)
-        out, lse = attention.dense(inputs, choice=choice, scale=scale, causal=True, window=None)
+        out, lse = attention.dense(scaled._replace(blocks=None), choice=choice, options=options)
     else:
-        inputs = inputs._replace(q=scaled, blocks=_picks(inputs, choice=choice, size=size, top_k=count))
-        out, lse = _attend(inputs, choice=choice, size=size, scale=scale, config=config)
+        picks = _picks(inputs, choice=choice, size=size, top_k=count)
+        out, lse = _attend(scaled._replace(blocks=picks), choice=choice, size=size, options=options, config=config)
     return (out, lse) if return_lse else out
 
 
@@ -136,12 +142,12 @@ def moba_weights(
     shapes = checks.Shapes()
     inputs = Inputs.checked(shapes, q, k, segment_ids, kv_lens)
     size, top_k, _ = _options(inputs, block_size, top_k)
-    scaled, scale = fold_scale(inputs.q, scale)
+    scaled, static_scale = inputs.with_scale(scale)
     picks = _given(shapes, blocks, top_k)
     if picks is None and top_k:
         choice = dispatch.choose("moba_weights", "xla", why="it has no kernel")
         picks = _select(inputs, choice=choice, size=size, top_k=top_k)
-    return _weights(inputs._replace(q=scaled, blocks=picks), size=size, scale=scale)
+    return _weights(scaled._replace(blocks=picks), size=size, scale=static_scale)
 
 
 def _options(inputs: Inputs, block_size: Any, top_k: Any) -> tuple[int, int, int]:
@@ -157,7 +163,7 @@ def _given(shapes: checks.Shapes, blocks: Any, top_k: int) -> jax.Array | None:
 
 
 def _portable(f: Callable[[Inputs], jax.Array]) -> Callable[..., tuple]:
-    return attention.portable_form(lambda x: (f(x),), _LAYOUT)
+    return forms.portable_form(lambda x: (f(x),), _LAYOUT)
 
 
 def _blocks(inputs: Inputs, size: int) -> Blocks:
@@ -174,11 +180,12 @@ def _select(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) -
         block = lax.broadcasted_iota(jnp.int32, (*x.q.shape[:-1], top_k), 3)
         return jnp.where(block < (high - low)[..., None, None], block, -1)
 
-    @attention.kernel_settings()
+    @forms.kernel_settings()
     def kernel(*args: Any) -> tuple:
         x = Inputs(*args)
-        blocks = _blocks(x, size)
-        return (launch.kernels(choice).route(x.q, blocks.means(x.k), blocks.earlier(), top_k),)
+        blocks, (dim, _) = _blocks(x, size), heads.fitted(choice, q.shape[-1], q.shape[-1])
+        queries, means = heads.pad(x.q, dim), heads.pad(blocks.means(x.k), dim)
+        return (launch.kernels(choice).route(queries, means, blocks.earlier(), top_k),)
 
     if not q.size:
         return jnp.zeros((*q.shape[:-1], top_k), jnp.int32)
@@ -198,22 +205,30 @@ def _picks(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) ->
     return _portable(lambda x: _blocks(x, size).sanitize(x.blocks))(*inputs)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("choice", "size", "scale", "config"))
-def _attend(inputs: Inputs, *, choice: dispatch.Choice, size: int, scale: float, config: MobaConfig) -> tuple:
-    return attention.run(
-        choice,
-        inputs,
-        portable=lambda x: xla.attend(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale),
-        forward=lambda x: launch.attend(choice, x.q, x.k, x.v, x.blocks, _blocks(x, size), scale, config),
-        backward=lambda x, queries: launch.gradients(
-            choice, queries, x.k, x.v, x.blocks, _blocks(x, size), scale, config
-        ),
-    )
+@functools.partial(jax.jit, static_argnames=("choice", "size", "options", "config"))
+def _attend(
+    inputs: Inputs, *, choice: dispatch.Choice, size: int, options: attention.Options, config: MobaConfig
+) -> tuple:
+    def portable(x: Inputs, scale: Scale) -> tuple:
+        form = xla.attend_by_mask if options.deterministic else xla.attend
+        return form(x.q, x.k, x.v, x.blocks, _blocks(x, size), scale)
+
+    def forward(x: Inputs, scale: Scale) -> tuple:
+        return launch.attend(choice, x.q, x.k, x.v, x.blocks, _blocks(x, size), scale, config)
+
+    def backward(x: Inputs, scale: Scale, queries: Queries) -> tuple:
+        blocks = _blocks(x, size)
+        return *launch.gradients(
+            choice, queries, x.k, x.v, x.blocks, blocks, scale, config, options.deterministic
+        ), None
+
+    return forms.run(choice, inputs, options.scale, portable=portable, forward=forward, backward=backward)
 
 
 @functools.partial(jax.jit, static_argnames=("size", "scale"))
-def _weights(inputs: Inputs, *, size: int, scale: float) -> jax.Array:
+def _weights(inputs: Inputs, *, size: int, scale: float | None) -> jax.Array:
     q, k = inputs.q, inputs.k
     if not q.size:
         return jnp.zeros((*q.shape[:-1], k.shape[-3]), jnp.promote_types(q.dtype, jnp.float32))
-    return _portable(lambda x: xla.weights(x.q, x.k.astype(q.dtype), x.blocks, _blocks(x, size), scale))(*inputs)[0]
+    form = lambda x: xla.weights(x.q, x.k.astype(q.dtype), x.blocks, _blocks(x, size), x.scale_or(scale))
+    return _portable(form)(*inputs.batched())[0]

@@ -13,7 +13,7 @@ from jax import lax
 from jaxkern._attention.spans import Ranges, Spans
 from jaxkern._common.masking import only
 
-MAX_TOP_K = 32  # Of the kernels.
+MIN_SIZE, MAX_TOP_K = 16, 64  # Of the kernels.
 TERMS = 3
 
 

@@ -12,11 +12,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._attention.dense import launch as dense
+from jaxkern._attention.scoring import Scoring
 from jaxkern._common.dispatch import Choice
 from jaxkern._flash.backward import Queries
-from jaxkern._moba.blocks import MAX_TOP_K, Blocks
+from jaxkern._flash.scale import Scale
+from jaxkern._moba.blocks import MAX_TOP_K, MIN_SIZE, Blocks
 from jaxkern._moba.config import MobaConfig
-from jaxkern._moba.lists import Box, Lists, invert
+from jaxkern._moba.lists import Box, Lists, Pieces, invert
+from jaxkern._moba.sums import ENTRIES_A_KEY, Slabs
 
 
 def kernels(choice: Choice) -> ModuleType:
@@ -25,8 +28,8 @@ def kernels(choice: Choice) -> ModuleType:
 
 def obstacle(block_size: int, top_k: int) -> str | None:
     """Why the kernels cannot take these options, if they cannot."""
-    if block_size % 64:
-        return f"block_size is {block_size}, and the kernels take multiples of 64"
+    if block_size < MIN_SIZE:
+        return f"block_size is {block_size}, and the kernels take {MIN_SIZE} or more"
     if top_k > MAX_TOP_K:
         return f"each query picks {top_k} blocks, and the kernels take up to {MAX_TOP_K}"
     return None
@@ -64,15 +67,15 @@ class _Walk:
     picks: jax.Array
     blocks: Blocks
     box: Box
-    keys: int  # In a piece of a block.
+    pieces: Pieces
     run_length: int
 
     @staticmethod
     def of(k: jax.Array, picks: jax.Array, blocks: Blocks, config: MobaConfig, keys: int, head_bytes: int) -> "_Walk":
         """For pieces of `keys`. Beside its partial results, each KV head of a box takes `head_bytes`."""
         (batch, tokens, heads, count), (*_, kv_heads, dim) = picks.shape, k.shape
-        group, room = heads // kv_heads, config.workspace_bytes
-        fit = max(room // (group * count * (blocks.size // keys) * dim * k.dtype.itemsize), 1)
+        group, room, pieces = heads // kv_heads, config.workspace_bytes, Pieces(blocks.size, keys)
+        fit = max(room // (group * count * pieces.number * dim * k.dtype.itemsize), 1)
         whole_heads = min(fit // tokens, room // max(head_bytes, 1))
         extent = (
             _largest_divisor(batch, whole_heads // kv_heads),
@@ -80,11 +83,7 @@ class _Walk:
             _largest_divisor(kv_heads, whole_heads),
         )
         box = Box(*extent, group, count)
-        return _Walk(picks, blocks, box, keys, min(config.run_length, box.entries))
-
-    @property
-    def pieces(self) -> int:
-        return self.blocks.size // self.keys
+        return _Walk(picks, blocks, box, pieces, min(config.run_length, box.entries))
 
     def over_heads[T](self, visit: Callable[[jax.Array, jax.Array, T], T], state: T) -> T:
         """Calls `visit(first batch row, first KV head, state)`."""
@@ -121,14 +120,14 @@ def attend(
     v: jax.Array,
     picks: jax.Array,
     blocks: Blocks,
-    scale: float,
+    scale: Scale,
     config: MobaConfig,
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`, for picks that are distinct earlier blocks or −1."""
     walk = _Walk.of(k, picks, blocks, config, kernels(choice).forward_keys(blocks.size, k.shape[3]), head_bytes=0)
 
     def merge(corner: tuple, picked: jax.Array, lists: Lists, results: tuple) -> tuple:
-        parts, part_lse = kernels(choice).forward(q, k, v, lists, walk.box, walk.keys, walk.pieces, scale)
+        parts, part_lse = kernels(choice).forward(q, k, v, lists, walk.box, walk.pieces, scale)
         own, own_lse = (_part(x, corner, walk.box.shape) for x in results)
         part_lse = jnp.where(picked[..., None], part_lse, -jnp.inf)
         lse = jnp.logaddexp(own_lse, jax.nn.logsumexp(part_lse, axis=(3, 4)))
@@ -138,7 +137,7 @@ def attend(
         out = own * own_weight[..., None] + _sum_parts(parts, picked, weights)
         return _with_part(results[0], corner, out), _with_part(results[1], corner, lse)
 
-    results = dense.attend(choice, q, k, v, blocks.spans.within_blocks(blocks.size), scale)
+    results = dense.attend(choice, q, k, v, blocks.spans.within_blocks(blocks.size), Scoring(scale))
     return walk.over_heads(lambda batch, kv_head, results: walk.over_tokens(batch, kv_head, merge, results), results)
 
 
@@ -149,27 +148,34 @@ def gradients(
     v: jax.Array,
     picks: jax.Array,
     blocks: Blocks,
-    scale: float,
+    scale: Scale,
     config: MobaConfig,
+    deterministic: bool,
 ) -> tuple[jax.Array, ...]:
     """`(dq, dk, dv)`."""
     _, keys, _, dim = k.shape
+    if deterministic:
+        config = dataclasses.replace(config, run_length=max(config.run_length, ENTRIES_A_KEY * blocks.size))
     piece = kernels(choice).backward_keys(blocks.size, dim)
     walk = _Walk.of(k, picks, blocks, config, piece, head_bytes=2 * 4 * keys * dim)
     box = walk.box
-    shape = box.batch, keys, box.kv_heads
+    shape, slabs = (box.batch, keys, box.kv_heads), Slabs(box, keys, blocks.size, walk.run_length)
+    spare = slabs.spare_rows if deterministic else 0
 
     def add_box(corner: tuple, picked: jax.Array, lists: Lists, state: tuple) -> tuple:
         dq, *sums = state
-        parts, *sums = kernels(choice).backward(queries, k, v, lists, box, walk.keys, walk.pieces, scale, sums)
+        targets = slabs.targets(lists) if spare else None
+        parts, *sums = kernels(choice).backward(queries, k, v, lists, box, walk.pieces, scale, sums, targets)
         dq = _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked))
-        return dq, *sums
+        return dq, *(slabs.fold(lists, x) if spare else x for x in sums)
 
     def add_heads(batch: jax.Array, kv_head: jax.Array, totals: tuple) -> tuple:
         corner = batch, jnp.int32(0), kv_head
         sums = [_part(x, corner, shape).astype(jnp.float32).reshape(-1, dim) for x in totals[1:]]
+        sums = [jnp.pad(x, ((0, spare), (0, 0))) if spare else x for x in sums]
         dq, *sums = walk.over_tokens(batch, kv_head, add_box, (totals[0], *sums))
-        return dq, *(_with_part(x, corner, new.reshape(*shape, dim)) for x, new in zip(totals[1:], sums, strict=True))
+        sums = [x[: len(x) - spare].reshape(*shape, dim) for x in sums]
+        return dq, *(_with_part(x, corner, new) for x, new in zip(totals[1:], sums, strict=True))
 
-    own = dense.gradients(choice, queries, k, v, blocks.spans.within_blocks(blocks.size), scale)
+    own = dense.gradients(choice, queries, k, v, blocks.spans.within_blocks(blocks.size), Scoring(scale), deterministic)
     return walk.over_heads(add_heads, own)

@@ -35,6 +35,21 @@ class Box:
         return math.prod(self.shape) * self.picks
 
 
+class Pieces(NamedTuple):
+    """How a kernel cuts a block. The last piece may reach past it, and those rows are neither read nor written."""
+
+    size: int  # Of the block.
+    keys: int  # In a piece.
+
+    @property
+    def number(self) -> int:
+        return pl.cdiv(self.size, self.keys)
+
+    @property
+    def ragged(self) -> bool:
+        return self.size % self.keys != 0
+
+
 class Run(NamedTuple):
     """Some of one block's list: the work of one block of a kernel's grid."""
 

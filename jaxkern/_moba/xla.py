@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._attention import xla as dense
+from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.xla import by_kv_head, in_chunks, product, softmax
 from jaxkern._common.masking import only
+from jaxkern._flash.scale import Scale
 from jaxkern._moba.blocks import Blocks
 
 CHUNK_ELEMENTS = 1 << 22
@@ -41,7 +44,7 @@ def _keys(picks: jax.Array, low: jax.Array, high: jax.Array, size: int) -> tuple
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, picks: jax.Array, blocks: Blocks, scale: float
+    q: jax.Array, k: jax.Array, v: jax.Array, picks: jax.Array, blocks: Blocks, scale: Scale
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`, for picks that are distinct earlier blocks or −1."""
     batch, _, heads, dim = q.shape
@@ -53,19 +56,39 @@ def attend(
     def chunk(_: Any, q: jax.Array, picks: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
         key, seen = _keys(picks, low, high, blocks.size)
         keys, values = (jnp.where(seen[..., None], x[row, jnp.where(seen, key, 0), kv_head], 0) for x in (k, v))
-        weights, lse = softmax(product("bthd,bthsd->bths", only(low < high, q), keys) * scale, seen)
+        weights, lse = softmax(scaled(product("bthd,bthsd->bths", only(low < high, q), keys), scale), seen)
         return product("bths,bthsd->bthd", weights, values).astype(q.dtype), lse
 
     return in_chunks(chunk, _chunk(q, k, (picks.shape[3] + 1) * blocks.size * dim), q, picks, *blocks.spans.keys_seen())
 
 
-def weights(q: jax.Array, k: jax.Array, picks: jax.Array | None, blocks: Blocks, scale: float) -> jax.Array:
+def _chosen(picks: jax.Array, low: jax.Array, high: jax.Array, key: jax.Array, size: int) -> jax.Array:
+    """`[B, Tq, Hq, keys]`: whether a key of the query's document lies in its own block or in one that it picks."""
+    block = (key - low) // size
+    return (block == (high - 1 - low) // size) | (block[..., None] == picks[..., None, :]).any(-1)
+
+
+def attend_by_mask(
+    q: jax.Array, k: jax.Array, v: jax.Array, picks: jax.Array, blocks: Blocks, scale: Scale
+) -> tuple[jax.Array, jax.Array]:
+    """`attend` in quadratic time, but without its gathers, whose gradients a GPU sums in no fixed order."""
+    ranges = blocks.spans.keys_seen()
+
+    def mask(query: jax.Array, key: jax.Array) -> jax.Array:
+        own, low, high = (jnp.take(x, query, axis=1, mode="clip") for x in (picks, *ranges))
+        chosen = _chosen(own, low[..., None, None], high[..., None, None], key[:, None, None], blocks.size)
+        return jnp.moveaxis(by_kv_head(chosen, k), 1, 3)
+
+    return dense.attend(q, k, v, blocks.spans, Scoring(scale), mask)
+
+
+def weights(q: jax.Array, k: jax.Array, picks: jax.Array | None, blocks: Blocks, scale: Scale) -> jax.Array:
     """`[B, Tq, Hq, T]`. Without picks, every earlier block counts."""
     ranges, key = blocks.spans.keys_seen(), jnp.arange(k.shape[1])
     low, high = (x[..., None, None] for x in ranges)
     seen = (key >= low) & (key < high)
     if picks is not None:
-        block = (key - low) // blocks.size
-        seen &= (block == (high - 1 - low) // blocks.size) | (block[..., None] == picks[..., None, :]).any(-1)
+        seen &= _chosen(picks, low, high, key, blocks.size)
     q, k = only(ranges.any, q), only(blocks.spans.end > 0, k)
-    return softmax(product("bthgd,bshd->bthgs", by_kv_head(q, k), k).reshape(*q.shape[:3], -1) * scale, seen)[0]
+    products = product("bthgd,bshd->bthgs", by_kv_head(q, k), k).reshape(*q.shape[:3], -1)
+    return softmax(scaled(products, scale), seen)[0]

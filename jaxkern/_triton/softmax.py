@@ -62,19 +62,44 @@ def band(low: tensor, high: tensor) -> tuple[tensor, tensor]:
 
 
 @triton.jit
+def factors(scales: tensor, batch: tensor, c: constexpr) -> tuple[tensor, tensor]:
+    """A batch row's scale, which is `c.scale` unless there are `scales`; and the gain of its squashed products."""
+    if c.has_scales:
+        scale = tl.load(scales + batch)
+        gain = scale * LOG2_E
+    else:
+        scale = tl.full((), c.scale, tl.float32)
+        gain = tl.full((), c.scale * LOG2_E, tl.float32)
+    if c.capped:
+        gain = tl.full((), c.cap * LOG2_E, tl.float32)
+    return scale, gain
+
+
+@triton.jit
+def squash(products: tensor, scale: tensor, c: constexpr) -> tensor:
+    """What the gain turns into logits."""
+    if c.capped:
+        products = tanh(products * (scale * (1 / c.cap)))
+    return products
+
+
+@triton.jit
 def pull_back(
-    q: tensor, d_out: tensor, lse: tensor, delta: tensor, own: tensor,
-    k_tile: tensor, v_tile: tensor, seen: tensor | None, dk: tensor, dv: tensor, c: constexpr,
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, own: tensor, k_tile: tensor, v_tile: tensor,
+    seen: tensor | None, dk: tensor, dv: tensor, scale: tensor, gain: tensor, c: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """dQ of the query rows `own`, and dK and dV with their terms added. dQ and dK still lack the scale.
 
     Keys are the rows of Pᵀ = exp(logits − lse) and dSᵀ = Pᵀ ⊙ (V dOᵀ − delta). An absent query adds nothing.
     """
-    channels = tl.arange(0, c.width)
-    q_tile, d_tile = rows.load(q, own, channels, c.dim), rows.load(d_out, own, channels, c.dim)
-    weights = tl.exp2(tl.dot(k_tile, tl.trans(q_tile)) * (c.scale * LOG2_E) - rows.gather(lse, own)[None, :])
+    q_tile = rows.load(q, own, tl.arange(0, c.width), c.dim)
+    d_tile = rows.load(d_out, own, tl.arange(0, c.v_width), c.v_dim)
+    squashed = squash(tl.dot(k_tile, tl.trans(q_tile)), scale, c)
+    weights = tl.exp2(squashed * gain - rows.gather(lse, own)[None, :])
     if seen is not None:
         weights = tl.where(seen, weights, 0.0)
     dv = tl.dot(weights.to(v_tile.dtype), d_tile, dv)
+    if c.capped:
+        weights *= 1 - squashed * squashed
     d_scores = (weights * (tl.dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
     return tl.dot(tl.trans(d_scores), k_tile), tl.dot(d_scores, q_tile, dk), dv

@@ -3,10 +3,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxkern
+from jaxkern._moba.lists import Box, invert
+from jaxkern._moba.sums import Slabs
 from reference import moba as reference
 from tests.helpers import TRITON, assert_close, assert_same_bits, limit, on_triton_gpu, only_kernels, upcast
 from tests.moba.cases import check_moba, check_routing, compare, documents, problem, random_blocks, results, select
@@ -69,6 +72,51 @@ def test_odd_head_sizes(implementation, dim):
     check_moba(p, check_routing(p, implementation, block_size=64, top_k=2), implementation, block_size=64)
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_small_blocks_that_all_pick_with_deterministic_gradients_and_a_traced_scale(implementation):
+    """The first block's list takes two runs."""
+    p = problem(170, queries=140, heads=(4, 1), dim=24, scale=-0.3)
+    check_moba(
+        p,
+        np.zeros((1, 140, 4, 1), int),
+        implementation,
+        block_size=17,
+        deterministic=True,
+        config=jaxkern.MobaConfig(run_length=1),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block_size", "dim"), [(16, 64), (100, 128), (130, 256)])
+@only_kernels
+def test_blocks_that_end_within_a_tile(implementation, block_size, dim):
+    p = problem(3 * block_size + 9, queries=20, dim=dim, segment_ids=documents([-3, 3 * block_size + 6]))
+    check_moba(p, random_blocks(p, block_size, 2), implementation, block_size=block_size)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_slabs_give_each_run_rows_of_its_own_and_lose_nothing(seed):
+    rng, box, size, slots = np.random.default_rng(seed), Box(2, 30, 2, 2, 1), 3, 4
+    picked = rng.choice(np.arange(-1, slots), (*box.shape, 1), p=[0.1, 0.6, 0.2, 0.1, 0])
+    slabs, values = Slabs(box, slots * size, size, run_length=4 + seed), rng.integers(1, 9, (99, size, 1))
+
+    @jax.jit
+    def run(picked):
+        lists = invert(picked, jnp.tile(jnp.arange(slots) * size, (2, 1)), box, (0, 0, 0), slabs.run_length)
+        return lists, slabs.targets(lists)
+
+    lists, targets = jax.device_get(run(picked))
+    want, sums = np.zeros((2, slots * size, 2, 1)), np.zeros((2 * slots * size * 2 + slabs.spare_rows, 1), np.float32)
+    for (_, count, batch, head, key), (first, step), value in zip(lists.runs, targets, values, strict=False):
+        if count:
+            rows = first + step * np.arange(size)
+            assert not sums[rows].any()
+            sums[rows] = value
+            want[batch, key : key + size, head] += value
+    np.testing.assert_array_equal(jax.jit(slabs.fold)(lists, sums).ravel(), np.pad(want.ravel(), (0, slabs.spare_rows)))
+
+
 @pytest.mark.sweep
 def test_more_than_512_blocks(implementation):
     p = problem(64 * 530 + 5, queries=9)
@@ -112,14 +160,19 @@ def test_random_problems_in_the_xla_form(seed, monkeypatch):
         (128, (2, 2), 512, 3, "bfloat16"),
         (128, (2, 1), 192, 2, "bfloat16"),
         (256, (4, 2), 128, 3, "bfloat16"),
+        (64, (4, 1), 16, 64, "bfloat16"),
+        (128, (4, 2), 32, 28, "bfloat16"),
+        (96, (2, 1), 200, 2, "float16"),
+        (256, (2, 1), 100, 3, "bfloat16"),
     ],
 )
+@pytest.mark.parametrize("deterministic", [False, True])
 @only_kernels
-def test_sweep(implementation, dim, heads, block_size, top_k, dtype):
+def test_sweep(implementation, dim, heads, block_size, top_k, dtype, deterministic):
     p = problem(3001, heads=heads, dim=dim, dtype=dtype, segment_ids=documents([3001], [-70, 781, 1500, -2, 1, 647]))
     blocks = random_blocks(p, block_size, top_k)
     blocks[..., 0] = 0
-    check_moba(p, blocks, implementation, block_size=block_size)
+    check_moba(p, blocks, implementation, block_size=block_size, deterministic=deterministic)
 
 
 @pytest.mark.gpu
@@ -138,3 +191,18 @@ def test_what_the_manual_calls_reproducible_is(implementation):
     first = run(*p[:4])
     for _ in range(20):
         assert_same_bits(run(*p[:4]), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [None, {"block_size": 32, "top_k": 7}], ids=["dense", "moba"])
+def test_deterministic_gradients_repeat(implementation, sizes):
+    if implementation == "triton" and not on_triton_gpu():
+        pytest.skip("the interpreter always repeats itself")
+    p = problem(8192, heads=(8, 2), dim=128, scale=0.1)
+    p.q[..., 0], p.k[:, :32, :, 0] = 4, 4  # Every query picks the first block.
+    f = jaxkern.attention if sizes is None else functools.partial(jaxkern.moba_attention, **sizes)
+    f = functools.partial(f, deterministic=True, return_lse=True, implementation=implementation)
+    run = jax.jit(lambda p: results(f, p, gradients=True))
+    first = run(p)
+    for _ in range(20):
+        assert_same_bits(run(p), first)

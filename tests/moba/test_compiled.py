@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -47,6 +48,22 @@ def test_other_head_sizes_on_an_explicit_mesh(dim, top_k):
     program = offline.compile(with_backward(functools.partial(moba, top_k=top_k, implementation="mosaic")), x, x, x, x)
     program.assert_clean(SPILL_BUDGET)
     assert not program.collectives
+
+
+@pytest.mark.parametrize(
+    ("f", "dims", "launches"),
+    [
+        (functools.partial(jaxkern.attention, soft_cap=30.0, sinks=np.zeros(4, np.float32)), (192, 128), 2),
+        (functools.partial(moba, block_size=32, top_k=64, deterministic=True), (96, 96), 6),
+    ],
+    ids=["dense", "moba"],
+)
+def test_options_with_a_traced_scale(f, dims, launches):
+    q, k, v, d_out = (array(2, 4096, *x) for x in ((4, dims[0]), (2, dims[0]), (2, dims[1]), (4, dims[1])))
+    run = lambda scale, *args: with_backward(functools.partial(f, scale=scale, implementation="mosaic"))(*args)
+    program = offline.compile(run, array(dtype="float32"), q, k, v, d_out)
+    program.assert_clean()
+    assert program.launches == launches
 
 
 def test_a_decode_step_copies_neither_keys_nor_values():

@@ -29,6 +29,19 @@ def test_training(card, dim, block_size, top_k):
     offline_triton.compile(f, q, k, k, q, card=card, kernels=KERNELS)
 
 
+@cards
+@pytest.mark.parametrize(("dim", "block_size"), [(128, 20), (256, 100)], ids=["plain", "wide"])
+@pytest.mark.slow
+def test_options_with_a_traced_scale(card, dim, block_size):
+    def loss(q, k, scale, sinks):
+        how = {"scale": scale, "deterministic": True, **asked_of(card)}
+        out = jaxkern.moba_attention(q, k, k, block_size=block_size, top_k=64, **how)
+        return jaxkern.attention(out, k, k[..., :96], soft_cap=30.0, sinks=sinks, **how).astype("float32").sum()
+
+    args = array(1, 8192, 4, dim), array(1, 8192, 2, dim), array(dtype="float32"), array(4)
+    offline_triton.compile(jax.grad(loss, range(4)), *args, card=card, kernels=(*KERNELS, "attention_dq"))
+
+
 def test_layers_under_scan_checkpoint_and_vmap_in_several_boxes():
     """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""
     config = jaxkern.MobaConfig(workspace_bytes=2**18)

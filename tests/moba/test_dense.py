@@ -1,5 +1,7 @@
 """`attention`, with gradients from both results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,12 +49,106 @@ def test_gradients_of_a_few_queries_in_a_window(implementation):
     check_dense(problem(300, queries=20, segment_ids=documents([270, -15, 15])), implementation, window=70)
 
 
+@pytest.mark.parametrize(
+    "f", [jaxkern.attention, functools.partial(jaxkern.moba_attention, block_size=64, top_k=1)], ids=["dense", "moba"]
+)
 @pytest.mark.sweep
-def test_a_traced_scale_has_a_gradient(implementation):
-    p = problem(30)
-    loss = lambda f, *x: jax.jit(jax.grad(lambda scale: f(*x, scale=scale)[1].sum()))(jnp.float32(0.25))
-    f = lambda *x, scale: jaxkern.attention(*x, scale=scale, return_lse=True, implementation=implementation)
-    assert_close(loss(f, *p[:3]), loss(reference.attention, *upcast(p[:3])), limit("bfloat16", gradient=True))
+def test_large_logits_lose_nothing_to_a_traced_or_negative_scale(implementation, f):
+    p, scale = problem(200, queries=30, dim=128), 128**-0.5
+    q, k = p.q * p.q.dtype.type(10), p.k * p.q.dtype.type(10)
+    call = lambda q, scale: f(q, k, p.v, scale=scale, return_lse=True, implementation=implementation)
+    want = call(q, scale)
+    assert_close(jax.jit(lambda: call(q, 1 / jnp.sqrt(128.0)))(), want, 5e-4)  # Rounded into q, it costs 2e-2.
+    if f is jaxkern.attention:  # Turning q round would change MoBA's picks.
+        assert_close(call(-q, -scale), want, 5e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("scale", [0.25, 0.0])
+def test_a_traced_scale_has_a_gradient(implementation, scale):
+    check_dense(problem(30, scale=scale, kv_lens=[25]), implementation)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_each_mapped_example_has_its_own_scale_and_sinks(implementation):
+    p, scales, sinks = problem(20), np.float32([0.1, -0.3]), np.float32([[1], [3]])
+    both = lambda f, args: jax.jit(jax.vmap(lambda scale, sinks: f(*args, scale=scale, sinks=sinks)))(scales, sinks)
+    f = functools.partial(jaxkern.attention, return_lse=True, implementation=implementation)
+    assert_close(both(f, p[:3]), both(reference.attention, upcast(p[:3])), limit("bfloat16"))
+
+
+def test_a_cap_sinks_a_traced_scale_and_lengths_with_deterministic_gradients(implementation):
+    p = problem(
+        150,
+        queries=40,
+        heads=(2, 1),
+        dim=40,
+        v_dim=24,
+        scale=-0.4,
+        sinks=[2, -np.inf],
+        kv_lens=[140],
+        segment_ids=documents([120, -5, 25]),
+    )
+    check_dense(p, implementation, soft_cap=3.0, deterministic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_more_queries_than_keys_some_of_which_are_hidden(implementation, deterministic):
+    """The second row has no keys, and so only its sinks."""
+    p = problem(40, queries=70, causal=False, kv_lens=[33, 0], sinks=[0.5])
+    (out, lse), _ = check_dense(p, implementation, causal=False, soft_cap=2.0, deterministic=deterministic)
+    assert not np.any(out[1]) and np.allclose(lse[1], 0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "v_dim", "deterministic"), [(192, 128, False), (8, 136, True), (96, 96, True)])
+@only_kernels
+def test_head_sizes_between_those_of_the_kernels(implementation, dim, v_dim, deterministic):
+    check_dense(problem(390, queries=20, dim=dim, v_dim=v_dim), implementation, deterministic=deterministic)
+
+
+def test_explain_tells_of_padded_heads():
+    q, v = (jax.ShapeDtypeStruct((1, 8, 1, dim), "bfloat16") for dim in (192, 128))
+    said = str(jaxkern.explain(jaxkern.attention, q, q, v, device="H100"))
+    assert "run at 192 with values of 128, and at 256 in the backward pass" in " ".join(said.split())
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that a short row has several stretches and reaches. No other test has these tests' shapes."""
+    monkeypatch.setattr("jaxkern._attention.xla.CHUNK", 4)
+    monkeypatch.setattr("jaxkern._attention.xla.STRETCH", 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_random_problems_in_the_xla_form(seed, small_chunks):
+    rng, causal = np.random.default_rng(seed), seed % 2 == 1
+    ids = np.cumsum(rng.random((2, 47)) < np.linspace(0.6, -0.3, 47), 1) % 5 - 1  # Documents that grow longer.
+    sizes = {"queries": int(rng.integers(35, 48)), "heads": (4, 2), "dim": 5, "v_dim": 3, "dtype": "float32"}
+    p = problem(
+        47,
+        **sizes,
+        causal=causal,
+        scale=0.7,
+        sinks=rng.normal(size=4),
+        segment_ids=ids,
+        kv_lens=rng.integers(35, 55, 2),
+    )
+    check_dense(p, "xla", causal=causal, window=[9, None, 30][seed % 3], soft_cap=2.0)
+
+
+def test_the_xla_form_reads_no_distant_document_even_under_vmap_and_jvp(small_chunks):
+    """A value that is read spoils the result, if only by a product with zero."""
+    p = problem(41, dim=3, dtype="float32", segment_ids=documents([3] * 13 + [2], [2] + [3] * 13))
+    ids, spoilt = p.indices["segment_ids"], np.where(np.arange(41)[:, None, None] < 3, np.nan, p.v)
+    f = jax.vmap(lambda q, k, v, ids: jaxkern.attention(q, k, v, segment_ids=ids, implementation="xla"))
+    exact = lambda *args: reference.attention(*args[:3], segment_ids=ids)[0]
+    late = lambda f, v: jax.jit(lambda q: jax.jvp(lambda q: f(q, p.k, v, ids)[:, 12:], [q], [p.d_out]))(p.q)
+    assert_close(late(f, spoilt), late(exact, p.v), limit("float32"))
 
 
 def test_wide_segment_ids_stay_apart():
@@ -69,3 +165,14 @@ def test_wide_segment_ids_stay_apart():
 def test_sweep(implementation, dim, heads, options):
     p = problem(3001, heads=heads, dim=dim, segment_ids=documents([3001], [-70, 781, 1267, -300, 1, 582]))
     check_dense(p, implementation, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+@only_kernels
+def test_sweep_of_options(implementation, dim, v_dim, soft_cap, deterministic):
+    indices = {"segment_ids": documents([1501], [-70, 781, -30, 1, 619]), "kv_lens": [1501, 1400]}
+    p = problem(1501, heads=(3, 1), dim=dim, v_dim=v_dim, scale=-0.15, sinks=[-1, 2, 6], **indices)
+    check_dense(p, implementation, soft_cap=soft_cap, deterministic=deterministic)

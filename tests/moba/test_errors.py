@@ -34,6 +34,21 @@ def call(f=jaxkern.moba_attention, dim=64, dtype="bfloat16", **changes):
         ({"config": {}}, TypeError, "config is"),
         ({"f": jaxkern.attention, "window": 0}, ValueError, "window is 0"),
         ({"f": jaxkern.attention, "causal": 1}, TypeError, "causal is 1"),
+        ({"deterministic": 1}, TypeError, "deterministic is 1"),
+        ({"f": jaxkern.attention, "soft_cap": 0}, ValueError, "soft_cap is 0"),
+        ({"f": jaxkern.attention, "sinks": zeros(2)}, ValueError, "sinks has shape"),
+        ({"f": jaxkern.attention, "v": zeros(2, 4000, 2, 0)}, ValueError, "v has shape"),
+        ({"f": jaxkern.attention, "q": zeros(2, 4001, 4, 64)}, ValueError, "4000 in causal attention"),
+        (
+            {
+                "f": jaxkern.attention,
+                "q": zeros(2, 4001, 4, 64),
+                "causal": False,
+                "segment_ids": zeros(2, 4000, dtype="int32"),
+            },
+            ValueError,
+            "4000 with segment_ids",
+        ),
     ],
 )
 def test_bad_arguments_are_named(changes, error, message):
@@ -49,9 +64,9 @@ def test_a_bad_config_is_named():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"block_size": 48}, "block_size is 48"),
-        ({"top_k": 33}, "picks 33 blocks"),
-        ({"dim": 96}, "head size is 96"),
+        ({"block_size": 15}, "block_size is 15"),
+        ({"block_size": 32, "top_k": 65}, "picks 65 blocks"),
+        ({"dim": 264}, "head size is 264"),
         ({"dtype": "float32"}, "q is float32"),
         ({"f": jaxkern.attention, "dim": 512}, "head size is 512"),
     ],
@@ -68,6 +83,13 @@ def test_empty_inputs_give_empty_results(implementation, batch, queries, keys):
     assert jaxkern.moba_attention(q, k, k, implementation=implementation, **options).shape == q.shape
     assert jaxkern.moba_select(q, k, implementation=implementation, **options).shape == (*q.shape[:3], 1)
     assert jaxkern.moba_weights(q, k, **options).shape == (*q.shape[:3], keys)
+
+
+def test_queries_without_any_keys_have_only_their_sinks():
+    q, k, v, sinks = zeros(1, 3, 2, 8), zeros(1, 0, 1, 8), zeros(1, 0, 1, 5), np.float32([1, 2])
+    out, lse = jaxkern.attention(q, k, v, causal=False, sinks=sinks, return_lse=True)
+    np.testing.assert_array_equal(out, zeros(1, 3, 2, 5))
+    np.testing.assert_array_equal(lse, np.tile(sinks, (1, 3, 1)))
 
 
 def test_an_empty_selection_leaves_the_own_block():

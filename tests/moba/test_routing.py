@@ -17,6 +17,11 @@ def test_more_than_512_blocks(implementation):
     check_routing(problem(64 * 520, queries=3), implementation, block_size=64, top_k=9)
 
 
+@pytest.mark.slow
+def test_64_picks_of_small_blocks_with_padded_heads(implementation):
+    check_routing(problem(20 * 140, queries=3, dim=24), implementation, block_size=20, top_k=64)
+
+
 def test_ties_go_to_the_lower_index(implementation):
     p = problem(64 * 70, queries=2)
     gates = np.zeros(70)
@@ -57,7 +62,13 @@ def test_top_k_1_with_three_blocks_is_sparse(implementation):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dim", "heads", "block_size", "top_k", "dtype"),
-    [(64, (3, 1), 64, 32, "bfloat16"), (128, (2, 2), 128, 7, "float16"), (256, (4, 2), 192, 12, "bfloat16")],
+    [
+        (64, (3, 1), 64, 32, "bfloat16"),
+        (128, (2, 2), 128, 7, "float16"),
+        (256, (4, 2), 192, 12, "bfloat16"),
+        (128, (4, 1), 16, 64, "bfloat16"),
+        (256, (2, 1), 50, 40, "float16"),
+    ],
 )
 @only_kernels
 def test_sweep(implementation, dim, heads, block_size, top_k, dtype):

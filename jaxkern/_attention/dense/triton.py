@@ -1,7 +1,7 @@
-"""Dense attention in Triton, with the interface of `forward` and `backward`.
+"""Dense attention in Triton, with the interface of `forward`, `backward` and `query_gradient`.
 
 The forward kernel's rows are (token, head) pairs, so the query heads of a KV head share each read of it. The backward
-kernel keeps a tile of keys, streams their queries past, and adds dQ atomically.
+kernel keeps a tile of keys, streams their queries past, and adds dQ atomically, unless that is left to a third kernel.
 """
 
 from typing import Any
@@ -13,11 +13,13 @@ import triton.language as tl
 from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
+from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges
 from jaxkern._flash.backward import Queries
+from jaxkern._flash.scale import scale_input
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch, padded
-from jaxkern._triton.softmax import HIDDEN, LOG2_E
+from jaxkern._triton.softmax import FLOOR, HIDDEN, LOG2_E
 
 
 def sizes(q: jax.Array, k: jax.Array, tile: Tile) -> dict[str, Any]:
@@ -27,6 +29,15 @@ def sizes(q: jax.Array, k: jax.Array, tile: Tile) -> dict[str, Any]:
         **{"tokens": tokens, "keys": keys, "heads": heads, "kv_heads": kv_heads, "group": heads // kv_heads},
         **{"dim": dim, "width": padded(dim), "tile_rows": tile.rows, "tile_keys": tile.keys},
         **{"warps": tile.warps, "stages": tile.stages},
+    }
+
+
+def weighing(v: jax.Array, scoring: Scoring) -> dict[str, Any]:
+    """What every launch but the routing takes too. A traced scale is the input `scales`."""
+    static = scoring.scale if isinstance(scoring.scale, float) else 1.0
+    return {
+        **{"v_dim": v.shape[3], "v_width": padded(v.shape[3])},
+        **{"scale": static, "capped": scoring.cap is not None, "cap": scoring.cap or 1.0},
     }
 
 
@@ -43,36 +54,43 @@ def query_tile(low: tensor, high: tensor, c: constexpr) -> tuple[tensor, tensor,
 
 @triton.jit
 def attention_forward(
-    q: tensor, k: tensor, v: tensor, low: tensor, high: tensor, out: tensor, lse: tensor, c: constexpr
-) -> None:
+    q: tensor, k: tensor, v: tensor, low: tensor, high: tensor, scales: tensor, sinks: tensor,
+    out: tensor, lse: tensor, c: constexpr,
+) -> None:  # fmt: skip
     batch, kv_head, own, lows, highs = query_tile(low, high, c)
     start, end = softmax.band(lows, highs)
-    channels = tl.arange(0, c.width)
+    scale, gain = softmax.factors(scales, batch, c)
+    channels, v_channels = tl.arange(0, c.width), tl.arange(0, c.v_width)
     q_tile = rows.load(q, own, channels, c.dim)
-    weighted, peak, total = softmax.start(c.tile_rows, c.width)
+    weighted, peak, total = softmax.start(c.tile_rows, c.v_width)
+    if c.has_sinks:
+        sink = rows.gather(sinks, own) * LOG2_E
+        peak = tl.maximum(sink, FLOOR)
+        total = tl.exp2(sink - peak)
     for first in range(start, end, c.tile_keys):
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
-        scores = tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
+        scores = softmax.squash(tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim))), scale, c)
         scores = tl.where(softmax.within(key, lows, highs), scores, HIDDEN)
-        values = rows.load(v, key_rows, channels, c.dim)
-        weighted, peak, total = softmax.update(weighted, peak, total, scores, c.scale * LOG2_E, values)
-    softmax.finish(out, lse, own, weighted, peak, total, c.dim)
+        values = rows.load(v, key_rows, v_channels, c.v_dim)
+        weighted, peak, total = softmax.update(weighted, peak, total, scores, gain, values)
+    softmax.finish(out, lse, own, weighted, peak, total, c.v_dim)
 
 
 @triton.jit
 def attention_backward(
     q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor, low: tensor, high: tensor,
-    old_dq: tensor, dq: tensor, dk: tensor, dv: tensor, c: constexpr,
+    scales: tensor, old_dq: tensor, dq: tensor, dk: tensor, dv: tensor, c: constexpr,
 ) -> None:  # fmt: skip
-    program, channels = tl.program_id(0), tl.arange(0, c.width)
+    program, channels, v_channels = tl.program_id(0), tl.arange(0, c.width), tl.arange(0, c.v_width)
     batch, kv_head = program // (c.tiles * c.kv_heads), program // c.tiles % c.kv_heads
     key = program % c.tiles * c.tile_keys + tl.arange(0, c.tile_keys)
     key = tl.where(key < c.keys, batch * c.keys + key, -1)
     lows, highs, key_rows = rows.gather(low, key), rows.gather(high, key), rows.of_head(key, kv_head, c.kv_heads)
     start, end = softmax.band(lows, highs)
-    k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, channels, c.dim)
-    k_sum, v_sum = tl.zeros((c.tile_keys, c.width), tl.float32), tl.zeros((c.tile_keys, c.width), tl.float32)
+    scale, gain = softmax.factors(scales, batch, c)
+    k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
+    k_sum, v_sum = tl.zeros((c.tile_keys, c.width), tl.float32), tl.zeros((c.tile_keys, c.v_width), tl.float32)
     for first in range(start * c.group, end * c.group, c.tile_rows):
         row = first + tl.arange(0, c.tile_rows)
         token = row // c.group
@@ -80,38 +98,84 @@ def attention_backward(
             token < end, rows.of_head(batch * c.tokens + token, kv_head * c.group + row % c.group, c.heads), -1
         )
         seen = softmax.within(token, lows, highs)
-        term, k_sum, v_sum = softmax.pull_back(q, d_out, lse, delta, own, k_tile, v_tile, seen, k_sum, v_sum, c)
-        rows.add(dq, own, channels, c.dim, term)
-    rows.store(dk, key_rows, channels, c.dim, k_sum * c.scale)
-    rows.store(dv, key_rows, channels, c.dim, v_sum)
+        term, k_sum, v_sum = softmax.pull_back(
+            q, d_out, lse, delta, own, k_tile, v_tile, seen, k_sum, v_sum, scale, gain, c
+        )
+        if c.has_dq:  # Otherwise the compiler drops its product.
+            rows.add(dq, own, channels, c.dim, term)
+    rows.store(dk, key_rows, channels, c.dim, k_sum * scale)
+    rows.store(dv, key_rows, v_channels, c.v_dim, v_sum)
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, seen: Ranges, scale: float) -> tuple[jax.Array, jax.Array]:
-    packed = q.shape[1] * q.shape[2] // k.shape[2]
-    tile = Tile.for_queries(packed, q.shape[3])
+@triton.jit
+def attention_dq(
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor, low: tensor, high: tensor,
+    scales: tensor, dq: tensor, c: constexpr,
+) -> None:  # fmt: skip
+    batch, kv_head, own, lows, highs = query_tile(low, high, c)
+    start, end = softmax.band(lows, highs)
+    scale, gain = softmax.factors(scales, batch, c)
+    channels, v_channels = tl.arange(0, c.width), tl.arange(0, c.v_width)
+    q_tile, d_tile = rows.load(q, own, channels, c.dim), rows.load(d_out, own, v_channels, c.v_dim)
+    own_lse, own_delta = rows.gather(lse, own), rows.gather(delta, own)
+    q_sum = tl.zeros((c.tile_rows, c.width), tl.float32)
+    for first in range(start, end, c.tile_keys):
+        key = first + tl.arange(0, c.tile_keys)
+        key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
+        k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
+        squashed = softmax.squash(tl.dot(q_tile, tl.trans(k_tile)), scale, c)
+        weights = tl.where(softmax.within(key, lows, highs), tl.exp2(squashed * gain - own_lse[:, None]), 0.0)
+        if c.capped:
+            weights *= 1 - squashed * squashed
+        d_scores = weights * (tl.dot(d_tile, tl.trans(v_tile)) - own_delta[:, None])
+        q_sum = tl.dot(d_scores.to(k_tile.dtype), k_tile, q_sum)
+    rows.store(dq, own, channels, c.dim, q_sum * scale)
+
+
+def forward(q: jax.Array, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+    packed, each = q.shape[1] * q.shape[2] // k.shape[2], q.shape[:3]
+    tile = Tile.for_queries(packed, max(q.shape[3], v.shape[3]))
     tiles = -(-packed // tile.rows)
     results = launch(
         attention_forward,
         len(q) * k.shape[2] * tiles,
-        {"q": q, "k": k, "v": v, **seen._asdict()},
-        {"out": ShapeDtypeStruct(q.shape, q.dtype), "lse": ShapeDtypeStruct(q.shape[:3], jnp.float32)},
+        {"q": q, "k": k, "v": v, **seen._asdict(), "scales": scale_input(scoring.scale), "sinks": scoring.sinks},
+        {"out": ShapeDtypeStruct((*each, v.shape[3]), q.dtype), "lse": ShapeDtypeStruct(each, jnp.float32)},
         **sizes(q, k, tile),
+        **weighing(v, scoring),
         tiles=tiles,
-        scale=scale,
     )
     return results["out"], results["lse"]
 
 
-def backward(queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scale: float) -> tuple[jax.Array, ...]:
-    tile, like_k = Tile.for_gradients(k.shape[3]), ShapeDtypeStruct(k.shape, k.dtype)
+def backward(
+    queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
+) -> tuple:
+    tile, like = Tile.for_gradients(max(k.shape[3], v.shape[3])), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
     tiles = -(-k.shape[1] // tile.keys)
     results = launch(
         attention_backward,
         len(k) * k.shape[2] * tiles,
-        {**queries._asdict(), "k": k, "v": v, **seen_by._asdict()},
-        {"dq": jnp.zeros(queries.q.shape, jnp.float32), "dk": like_k, "dv": like_k},
+        {**queries._asdict(), "k": k, "v": v, **seen_by._asdict(), "scales": scale_input(scoring.scale)},
+        {"dq": jnp.zeros(queries.q.shape, jnp.float32) if with_dq else None, "dk": like(k), "dv": like(v)},
         **sizes(queries.q, k, tile),
+        **weighing(v, scoring),
         tiles=tiles,
-        scale=scale,
     )
-    return (results["dq"] * scale).astype(k.dtype), results["dk"], results["dv"]
+    return scaled(results["dq"], scoring.scale).astype(k.dtype) if with_dq else None, results["dk"], results["dv"]
+
+
+def query_gradient(queries: Queries, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Scoring) -> jax.Array:
+    q, wide = queries.q, max(k.shape[3], v.shape[3]) > 128
+    packed = q.shape[1] * q.shape[2] // k.shape[2]
+    tile = Tile(min(padded(packed), 32 if wide else 64), keys=32, warps=4, stages=2)  # It fits 99 KB of shared memory.
+    tiles = -(-packed // tile.rows)
+    return launch(
+        attention_dq,
+        len(q) * k.shape[2] * tiles,
+        {**queries._asdict(), "k": k, "v": v, **seen._asdict(), "scales": scale_input(scoring.scale)},
+        {"dq": ShapeDtypeStruct(q.shape, q.dtype)},
+        **sizes(q, k, tile),
+        **weighing(v, scoring),
+        tiles=tiles,
+    )["dq"]

@@ -23,11 +23,12 @@ from jaxkern._gpu.fragments import per_row
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import wgmma
 from jaxkern._gpu.sm90.wgmma import Shared
-from jaxkern._moba.blocks import MAX_TOP_K, TERMS, as_terms
+from jaxkern._moba.blocks import TERMS, as_terms
 
 TILE = 64
 # By head size: consumers, and stages in the ring of terms. The rounds are latency-bound, and want many warps.
 SHAPES = {64: (4, 6), 128: (4, 6), 256: (3, 3)}
+SHORT_LIST, LONG_LIST_CONSUMERS = 32, 2  # A longer list needs more registers than a block of many warps has.
 
 
 class Best(NamedTuple):
@@ -44,6 +45,8 @@ class Best(NamedTuple):
     def absorb(self, gates: jax.Array, first_slot: jax.Array) -> "Best":
         """Takes in a tile of later slots. Of equal gates, the lowest slot is the first in and the last out."""
 
+        nobody = -2 * max(self.slots.shape[1], SHORT_LIST)  # Below every free place's slot.
+
         def survey(best: Best, gates: jax.Array) -> tuple:
             top, worst = gates.max(1), best.gates.min(1)
             return warps.any_of(top > worst, fragments.ROW), best, gates, top, worst
@@ -51,8 +54,8 @@ class Best(NamedTuple):
         def trade(state: tuple) -> tuple:
             _, best, gates, top, worst = state
             gates, column = ranks.strike_first(gates, top)
-            leaver = jnp.where(best.gates == per_row(worst, best.gates), best.slots, -2 * MAX_TOP_K).max(1)
-            replaced = best.slots == per_row(jnp.where(top > worst, leaver, -2 * MAX_TOP_K), best.slots)
+            leaver = jnp.where(best.gates == per_row(worst, best.gates), best.slots, nobody).max(1)
+            replaced = best.slots == per_row(jnp.where(top > worst, leaver, nobody), best.slots)
             entrant = top, first_slot + column
             best = Best(*(jnp.where(replaced, per_row(new, old), old) for new, old in zip(entrant, best, strict=True)))
             return survey(best, gates)
@@ -65,7 +68,7 @@ def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Ar
     (batch_size, tokens, heads, dim), kv_heads = q.shape, means.shape[2]
     group, width = heads // kv_heads, pl.cdiv(top_k, 8) * 8
     consumers, stages = SHAPES[dim]
-    consumers = min(consumers, pl.cdiv(tokens * group, fragments.ROWS))
+    consumers = min(consumers if width <= SHORT_LIST else LONG_LIST_CONSUMERS, pl.cdiv(tokens * group, fragments.ROWS))
     bands = Bands.of(Ranges(*(jnp.repeat(x, group, axis=1) for x in earlier)), consumers * fragments.ROWS, TILE)
     tiles = bands.steps.shape[1]
 

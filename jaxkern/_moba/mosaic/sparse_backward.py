@@ -1,7 +1,8 @@
 """The sparse backward kernel: a run of one block's queries against one piece of its keys, in `_flash.backward`'s way.
 
-The producer gathers each step's rows. Those past the run's end are all zero, and so add nothing: there is no mask.
-Each entry's dQ goes to a row of its own, to be summed afterwards. A block's runs add their dK and dV atomically.
+The producer gathers each step's rows. Those past the run's end are all zero, and so add nothing: the only mask is for
+keys past the block's end. Each entry's dQ goes to a row of its own, to be summed afterwards. A block's runs add their
+dK and dV atomically.
 """
 
 from typing import Any
@@ -14,16 +15,24 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
 from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, accumulate
-from jaxkern._flash.softmax import Logits
+from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._gpu import cp_async, fragments, roles
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, divide, launch
-from jaxkern._moba.lists import Box, Lists
-from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
+from jaxkern._moba.lists import Box, Lists, Pieces
+from jaxkern._moba.mosaic.entries import (
+    entry_tile,
+    first_query_row,
+    in_block,
+    key_rows,
+    part_rows,
+    query_rows,
+    run_logits,
+)
 
 
 def backward_keys(block_size: int, dim: int) -> int:
-    return KeyTile.dividing(block_size, dim).keys
+    return KeyTile.dividing(pl.cdiv(block_size, fragments.ROWS) * fragments.ROWS, dim).keys
 
 
 def backward(
@@ -32,16 +41,16 @@ def backward(
     v: jax.Array,
     lists: Lists,
     box: Box,
-    keys: int,
-    pieces: int,
-    scale: float,
+    cut: Pieces,
+    scale: Scale,
     sums: Any,
+    targets: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
     """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added.
 
-    `sums` are two float32 arrays `[box.batch · T · box.kv_heads, D]`.
+    `sums` are two float32 arrays `[box.batch · T · box.kv_heads, D]`, or else as `Slabs` lays them out for `targets`.
     """
-    *_, heads, dim = queries.q.shape
+    (*_, heads, dim), keys, pieces = queries.q.shape, cut.keys, cut.number
     tile = KeyTile(keys, dim)
     lag = tile.stages - 2  # Steps that are on their way while the producer waits for a stage.
 
@@ -55,7 +64,7 @@ def backward(
                 entry_tile(refs.lists, run, jnp.int32(0)),
             )
             for first in range(0, keys, fragments.ROWS):
-                rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
+                rows = key_rows(refs.lists, run, piece * keys + first, cut, k.shape)
                 by_row.fetch(refs.k, rows, refs.k_tile.at[pl.ds(first, fragments.ROWS)])
                 by_row.fetch(refs.v, rows, refs.v_tile.at[pl.ds(first, fragments.ROWS)])
 
@@ -78,17 +87,31 @@ def backward(
                 hand_over(steps - 1, 0)
             ring.drain(steps)
 
-        def emit(entries: jax.Array, columns: Any, dq: jax.Array) -> None:
-            by_row.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * scale)
-
         def consume(warpgroup: jax.Array) -> None:
-            unmasked, locate = lambda _, weights: weights, lambda step: entry_tile(refs.lists, run, step)
-            results = accumulate(refs, tile, Logits(scale), warpgroup, steps, mask=unmasked, locate=locate, emit=emit)
+            logits = run_logits(refs.lists, run, scale, refs.scale)
+
+            def emit(entries: jax.Array, columns: Any, dq: jax.Array) -> None:
+                by_row.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * logits.scale)
+
+            def mask(_: jax.Array, weights: jax.Array) -> jax.Array:
+                if not cut.ragged:
+                    return weights
+                key = fragments.numbers(piece * keys + tile.share(warpgroup)[0])
+                return jnp.where(fragments.per_row(key, weights) < cut.size, weights, 0.0)
+
+            locate = lambda step: entry_tile(refs.lists, run, step)
+            results = accumulate(refs, tile, logits, warpgroup, steps, mask=mask, locate=locate, emit=emit)
             own_key, own_column = tile.share(warpgroup)
-            token = fragments.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
+            if refs.targets is None:
+                token = fragments.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
+                rows = lambda: token * box.kv_heads + run.kv_head
+            else:
+                key = fragments.numbers(piece * keys + own_key)
+                rows = lambda: key * refs.targets[index, 1] + refs.targets[index, 0]
             for ref, result in zip(refs.sums, results, strict=True):
                 target = ref.at[:, pl.ds(own_column, tile.width)]
-                by_row.scatter(target, token * box.kv_heads + run.kv_head, result, add=True)
+                own = in_block(rows(), piece * keys + own_key, cut) if cut.ragged else rows()
+                by_row.scatter(target, own, result, add=True)
 
         pl.when(run.count > 0)(lambda: roles.specialize(tile.consumers, consume, produce))
 
@@ -104,6 +127,8 @@ def backward(
             "v": by_rows(v),
             "lists": lists,
             "sums": sums,
+            "scale": scale_input(scale),
+            "targets": targets,
         },
         outputs={"dq": jax.ShapeDtypeStruct((box.entries * pieces, dim), k.dtype)},
         scratch=tile.scratch(k.dtype, key_copies=1, query_copies=1) | tile.dq_scratch(k.dtype),

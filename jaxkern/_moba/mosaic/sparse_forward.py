@@ -15,35 +15,40 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._flash.backward import KeyTile
-from jaxkern._flash.softmax import Logits, Softmax
+from jaxkern._flash.scale import Scale, scale_input
+from jaxkern._flash.softmax import Softmax
 from jaxkern._gpu import cp_async, fragments, launch, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.fragments import per_row, zeros
+from jaxkern._gpu.masks import keep_columns
 from jaxkern._gpu.sm90 import wgmma
 from jaxkern._gpu.sm90.wgmma import Shared
-from jaxkern._moba.lists import Box, Lists
-from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows
+from jaxkern._moba.lists import Box, Lists, Pieces
+from jaxkern._moba.mosaic.entries import entry_tile, first_query_row, key_rows, part_rows, query_rows, run_logits
 
 PIECE_ELEMENTS = 256 * 128  # Of K, and as many of V: what shared memory holds beside the queries.
 
 
 def forward_keys(block_size: int, dim: int) -> int:
     """The fewer pieces a block has, the fewer partial results go through memory."""
-    tile = KeyTile.dividing(block_size, dim).keys
-    return max(n for n in range(tile, PIECE_ELEMENTS // dim + 1, tile) if block_size % n == 0)
+    whole = pl.cdiv(block_size, fragments.ROWS) * fragments.ROWS
+    tile = KeyTile.dividing(whole, dim).keys
+    return max(n for n in range(tile, PIECE_ELEMENTS // dim + 1, tile) if whole % n == 0)
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, keys: int, pieces: int, scale: float
+    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, cut: Pieces, scale: Scale
 ) -> tuple[jax.Array, jax.Array]:
-    """Out `[*box.shape, picks, pieces, D]` and its LSE, for blocks of `pieces · keys`. Only picks are written."""
-    (*_, heads, dim), dtype, gain = q.shape, q.dtype, Logits(scale).gain
+    """Out `[*box.shape, picks, pieces, D]` and its LSE. Only picks are written."""
+    (*_, heads, dim), dtype, keys, pieces = q.shape, q.dtype, cut.keys, cut.number
     tile_keys = KeyTile.dividing(keys, dim).keys
-    warpgroups = 2 if dim > 128 else 3 if keys > tile_keys else 4  # As many as have the registers that they need.
+    # As many as have the registers that they need.
+    warpgroups = 2 if dim > 128 else 4 if keys == tile_keys else 2 if cut.ragged and dim == 128 else 3
 
     def body(refs: launch.Refs, index: jax.Array, piece: jax.Array) -> None:
         run, warpgroup = refs.lists.run(index), launch.warpgroup()
         q_tile, first_row = refs.q_tiles.at[warpgroup], first_query_row(refs.lists, box, q.shape)
+        gain = run_logits(refs.lists, run, scale, refs.scale).gain
         entries_of = lambda step: entry_tile(refs.lists, run, step * warpgroups + warpgroup)
 
         def fetch_queries(entries: jax.Array) -> None:
@@ -54,7 +59,7 @@ def forward(
             sides = (refs.k, refs.k_tile), (refs.v, refs.v_tile)
             parts = [(*side, first) for side in sides for first in range(0, keys, fragments.ROWS)]
             for n, (ref, tile_ref, first) in enumerate(parts):
-                rows = key_rows(refs.lists, run, piece * keys + first, k.shape)
+                rows = key_rows(refs.lists, run, piece * keys + first, cut, k.shape)
                 rows_ref = tile_ref.at[pl.ds(first, fragments.ROWS)]
                 pl.when(warpgroup == n % warpgroups)(lambda: by_row.fetch(ref, rows, rows_ref))  # noqa: B023
 
@@ -72,6 +77,9 @@ def forward(
                     roles.synchronize()
                     fetch_queries(following)
 
+                if cut.ragged:
+                    end = fragments.numbers() * 0 + (cut.size - piece * keys - first)
+                    scores = keep_columns(scores, None, end, -jnp.inf)
                 softmax, weights, shrink = softmax.update(scores, gain)
                 out = None if out is None else out * per_row(shrink, out)
                 return softmax, wgmma.product((weights, Shared(refs.v_tile.at[rows])), onto=out)
@@ -104,7 +112,13 @@ def forward(
         "moba_forward",
         body,
         grid=(len(lists.runs), pieces),
-        inputs={"q": q.reshape(-1, dim), "k": k.reshape(-1, dim), "v": v.reshape(-1, dim), "lists": lists},
+        inputs={
+            "q": q.reshape(-1, dim),
+            "k": k.reshape(-1, dim),
+            "v": v.reshape(-1, dim),
+            "lists": lists,
+            "scale": scale_input(scale),
+        },
         outputs={"out": jax.ShapeDtypeStruct((rows, dim), dtype), "lse": jax.ShapeDtypeStruct((rows,), jnp.float32)},
         scratch={
             "k_tile": tile(keys),

@@ -12,12 +12,14 @@ import triton.language as tl
 from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
-from jaxkern._attention.dense.triton import sizes
+from jaxkern._attention.dense.triton import sizes, weighing
+from jaxkern._attention.scoring import Scoring
 from jaxkern._flash.backward import Queries
-from jaxkern._moba.lists import Box, Lists, Run
+from jaxkern._flash.scale import Scale, scale_input
+from jaxkern._moba.lists import Box, Lists, Pieces, Run
 from jaxkern._triton import rows, softmax
-from jaxkern._triton.launch import Tile, launch
-from jaxkern._triton.softmax import LOG2_E
+from jaxkern._triton.launch import Tile, launch, padded
+from jaxkern._triton.softmax import HIDDEN
 
 _FIELDS = tl.constexpr(len(Run._fields))
 _FIRST, _COUNT, _BATCH, _KV_HEAD, _FIRST_KEY = map(tl.constexpr, range(len(Run._fields)))
@@ -42,12 +44,21 @@ def _queries(entries: tensor, first: tensor, end: tensor, first_query: tensor, c
 
 
 @triton.jit
+def _in_block(places: tensor, keys: tensor, c: constexpr) -> tensor:
+    """The rows `places` of a block's `keys`, with −1 past its end."""
+    if c.ragged:
+        places = tl.where(keys < c.block_size, places, -1)
+    return places
+
+
+@triton.jit
 def moba_forward(
-    q: tensor, k: tensor, v: tensor, entries: tensor, runs: tensor, origin: tensor,
+    q: tensor, k: tensor, v: tensor, entries: tensor, runs: tensor, origin: tensor, scales: tensor,
     out: tensor, lse: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     run, channels = runs + tl.program_id(0) * _FIELDS, tl.arange(0, c.width)
     first_query, first_key = _corner(run, origin, c)
+    _, gain = softmax.factors(scales, tl.load(origin) + tl.load(run + _BATCH), c)
     start = tl.load(run + _FIRST)
     end = start + tl.load(run + _COUNT)
     for first in range(start, end, c.tile_rows):
@@ -55,17 +66,20 @@ def moba_forward(
         q_tile = rows.load(q, own, channels, c.dim)
         weighted, peak, total = softmax.start(c.tile_rows, c.width)
         for key in range(0, c.block_size, c.tile_keys):
-            key_rows = first_key + (key + tl.arange(0, c.tile_keys)) * c.kv_heads
+            keys = key + tl.arange(0, c.tile_keys)
+            key_rows = _in_block(first_key + keys * c.kv_heads, keys, c)
             scores = tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
+            if c.ragged:
+                scores = tl.where((keys < c.block_size)[None, :], scores, HIDDEN)
             values = rows.load(v, key_rows, channels, c.dim)
-            weighted, peak, total = softmax.update(weighted, peak, total, scores, c.scale * LOG2_E, values)
+            weighted, peak, total = softmax.update(weighted, peak, total, scores, gain, values)
         softmax.finish(out, lse, entry, weighted, peak, total, c.dim)
 
 
 @triton.jit
 def moba_backward(
     q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor,
-    entries: tensor, runs: tensor, origin: tensor, old_dk: tensor, old_dv: tensor,
+    entries: tensor, runs: tensor, origin: tensor, scales: tensor, targets: tensor, old_dk: tensor, old_dv: tensor,
     dk: tensor, dv: tensor, dq: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     run, piece = runs + tl.program_id(0) // c.pieces * _FIELDS, tl.program_id(0) % c.pieces
@@ -74,16 +88,25 @@ def moba_backward(
     if end > start:
         first_query, first_key = _corner(run, origin, c)
         key, channels = piece * c.tile_keys + tl.arange(0, c.tile_keys), tl.arange(0, c.width)
-        key_rows = first_key + key * c.kv_heads
+        key_rows = _in_block(first_key + key * c.kv_heads, key, c)
+        seen = (key < c.block_size)[:, None] if c.ragged else None
+        scale, gain = softmax.factors(scales, tl.load(origin) + tl.load(run + _BATCH), c)
         k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, channels, c.dim)
         k_sum, v_sum = tl.zeros((c.tile_keys, c.width), tl.float32), tl.zeros((c.tile_keys, c.width), tl.float32)
         for first in range(start, end, c.tile_rows):
             entry, own = _queries(entries, first, end, first_query, c)
-            term, k_sum, v_sum = softmax.pull_back(q, d_out, lse, delta, own, k_tile, v_tile, None, k_sum, v_sum, c)
-            rows.store(dq, entry * c.pieces + piece, channels, c.dim, term * c.scale)
-        key += tl.load(run + _BATCH) * c.keys + tl.load(run + _FIRST_KEY)
-        in_box = rows.of_head(key, tl.load(run + _KV_HEAD), c.box_kv_heads)
-        rows.add(dk, in_box, channels, c.dim, k_sum * c.scale)
+            term, k_sum, v_sum = softmax.pull_back(
+                q, d_out, lse, delta, own, k_tile, v_tile, seen, k_sum, v_sum, scale, gain, c
+            )
+            rows.store(dq, entry * c.pieces + piece, channels, c.dim, term * scale)
+        if c.has_targets:
+            target = targets + tl.program_id(0) // c.pieces * 2
+            in_box = tl.load(target) + key * tl.load(target + 1)
+        else:
+            token = key + (tl.load(run + _BATCH) * c.keys + tl.load(run + _FIRST_KEY))
+            in_box = rows.of_head(token, tl.load(run + _KV_HEAD), c.box_kv_heads)
+        in_box = _in_block(in_box, key, c)
+        rows.add(dk, in_box, channels, c.dim, k_sum * scale)
         rows.add(dv, in_box, channels, c.dim, v_sum)
 
 
@@ -93,24 +116,27 @@ def forward_keys(block_size: int, dim: int) -> int:
 
 def backward_keys(block_size: int, dim: int) -> int:
     keys = Tile.for_gradients(dim).keys
-    return keys if block_size % keys == 0 else 64
+    return keys if block_size % keys == 0 else min(keys, 64, padded(block_size))
 
 
 def forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, keys: int, pieces: int, scale: float
+    q: jax.Array, k: jax.Array, v: jax.Array, lists: Lists, box: Box, cut: Pieces, scale: Scale
 ) -> tuple[jax.Array, jax.Array]:
     """Out `[*box.shape, picks, 1, D]` and its LSE. Only picks are written."""
-    shape, dim = (*box.shape, box.picks, pieces), q.shape[3]
+    shape, dim = (*box.shape, box.picks, cut.number), q.shape[3]
+    tile = Tile.for_queries(min(box.tokens * box.group, 64), dim)
+    tile = tile._replace(keys=min(tile.keys, padded(cut.size)))
     results = launch(
         moba_forward,
         len(lists.runs),
-        {"q": q, "k": k, "v": v, **lists._asdict()},
+        {"q": q, "k": k, "v": v, **lists._asdict(), "scales": scale_input(scale)},
         {"out": ShapeDtypeStruct((*shape, dim), q.dtype), "lse": ShapeDtypeStruct(shape, jnp.float32)},
-        **sizes(q, k, Tile.for_queries(min(box.tokens * box.group, 64), dim)),
+        **sizes(q, k, tile),
+        **weighing(v, Scoring(scale)),
         box_kv_heads=box.kv_heads,
         picks=box.picks,
-        block_size=keys,
-        scale=scale,
+        block_size=cut.size,
+        ragged=cut.size % tile.keys != 0,
     )
     return results["out"], results["lse"]
 
@@ -121,22 +147,24 @@ def backward(
     v: jax.Array,
     lists: Lists,
     box: Box,
-    keys: int,
-    pieces: int,
-    scale: float,
+    cut: Pieces,
+    scale: Scale,
     sums: Any,
+    targets: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
     """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added."""
-    dim = k.shape[3]
+    dim, pieces = k.shape[3], cut.number
     results = launch(
         moba_backward,
         len(lists.runs) * pieces,
-        {**queries._asdict(), "k": k, "v": v, **lists._asdict()},
+        {**queries._asdict(), "k": k, "v": v, **lists._asdict(), "scales": scale_input(scale), "targets": targets},
         {"dk": sums[0], "dv": sums[1], "dq": ShapeDtypeStruct((*box.shape, box.picks, pieces, dim), k.dtype)},
-        **sizes(queries.q, k, Tile.for_gradients(dim)._replace(keys=keys)),
+        **sizes(queries.q, k, Tile.for_gradients(dim)._replace(keys=cut.keys)),
+        **weighing(v, Scoring(scale)),
         box_kv_heads=box.kv_heads,
         picks=box.picks,
         pieces=pieces,
-        scale=scale,
+        block_size=cut.size,
+        ragged=cut.ragged,
     )
     return results["dq"], results["dk"], results["dv"]
