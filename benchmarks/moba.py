@@ -141,21 +141,21 @@ def dense(shape: Shape, which: str, deterministic: bool = False) -> Case:
     )
 
 
-def _packed(shape: Shape, length: int, which: str) -> Case:
+def _packed(shape: Shape, length: int, which: str, ids: str) -> Case:
     """Documents of one length, which cuDNN gets as rows of a batch: its best case. The ids are not constants."""
     plain, backward = dense(shape, which), which == "backward"
     apart = shape._replace(batch=shape.batch * shape.kv_len // length, q_len=length, kv_len=length)
 
     def inputs() -> tuple:
-        return *_inputs(shape), jnp.tile(jnp.arange(shape.kv_len) // length, (shape.batch, 1))
+        return *_inputs(shape), jnp.tile(jnp.arange(shape.kv_len, dtype=ids) // length, (shape.batch, 1))
 
     def as_rows(q: jax.Array, *rest: jax.Array) -> jax.Array:
         return _cudnn(*(x.reshape(-1, length, *x.shape[2:]) for x in (q, *rest))).reshape(q.shape)
 
     return dataclasses.replace(
         plain,
-        name=f"attention/{_names(shape)[0]}_documents_{length}/{which}",
-        label=f"{_names(shape)[1]}, documents of {length}{', with backward' * backward}",
+        name=f"attention/{_names(shape)[0]}_documents_{length}_{ids}/{which}",
+        label=f"{_names(shape)[1]}, documents of {length}, {ids} ids{', with backward' * backward}",
         inputs=inputs,
         run=lambda *args: _run(functools.partial(jaxkern.attention, segment_ids=args[4]), backward, *args[:4]),
         expected=lambda *args: plain.expected(*(x[:, -length:] for x in args[:4])),
@@ -175,4 +175,4 @@ def cases() -> Iterator[Case]:
     yield from (dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)
     yield dense(longest, "forward")
     yield from (dense(shape, "backward", deterministic=True) for shape in MODEL_SHAPES)
-    yield from (_packed(*sizes, which) for sizes in PACKED for which in PASSES)
+    yield from (_packed(*sizes, which, ids) for sizes in PACKED for ids in ("int32", "uint32") for which in PASSES)

@@ -68,7 +68,8 @@ def attention(
         causal: whether later keys are hidden.
         window: how far back a query sees, counting its own position.
         scale: multiplies `q·k`; `D**-0.5` by default.
-        segment_ids: `[B, T]`. A document is a run of equal ids, and a negative id is padding.
+        segment_ids: `[B, T]`. A document is a run of equal ids, and a negative id is padding. An unsigned dtype
+            rules padding out, and so spares the kernels the copies that clear it.
         kv_lens: `[B]`, how many keys are real; clipped to `[0, T]`. If `causal`, the queries are the tokens that end
             there, and those that would come before the first are padding. If not, it only hides keys.
         soft_cap: maps a scaled logit `x` to `soft_cap · tanh(x / soft_cap)`.
@@ -130,11 +131,13 @@ def dense(inputs: Inputs, *, choice: dispatch.Choice, options: Options) -> tuple
             return *gradients, None
         return *gradients, -jnp.sum(jnp.exp2(scoring.sinks * LOG2_E - queries.lse) * queries.delta, axis=1)
 
+    # Beside kernels the XLA form is traced only in case the program goes to a CPU, and should not slow their tracing.
+    skip = choice.implementation == "xla"
     return forms.run(
         choice,
         inputs,
         options.scale,
-        portable=lambda x, scale: xla.attend(x.q, x.k, x.v, *options.on(x, scale)),
+        portable=lambda x, scale: xla.attend(x.q, x.k, x.v, *options.on(x, scale), skip=skip),
         forward=lambda x, scale: launch.attend(choice, x.q, x.k, x.v, *options.on(x, scale)),
         backward=backward,
     )

@@ -52,6 +52,8 @@ class Inputs(NamedTuple):
         if not shapes["D"]:
             raise ValueError(f"q has shape {q.shape}; its head size should be at least 1")
         ids = None if segment_ids is None else shapes.segment_ids("segment_ids", segment_ids, "*B T")
+        if ids is not None and jnp.issubdtype(segment_ids.dtype, jnp.unsignedinteger):
+            ids = ids.astype(jnp.uint32)  # The type tells `Spans` that there is no padding to clear.
         return Inputs(q, k, None, ids, None if kv_lens is None else shapes.indices("kv_lens", kv_lens, "*B"))
 
     def with_scale(self, scale: Any) -> tuple["Inputs", float | None]:

@@ -31,6 +31,7 @@ class Spans:
     causal: bool = True
     window: int | None = None
     limit: jax.Array | None = None  # [B, 1]: keys from here on are hidden, though their queries are not padding.
+    packed: bool = False  # Whether a row can hold several documents.
 
     @staticmethod
     def of(
@@ -48,9 +49,11 @@ class Spans:
             start = lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), key, 0), axis=1)
             end = lax.cummin(jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), key + 1, length), axis=1, reverse=True)
             end, real = jnp.minimum(end, length), real & (segment_ids >= 0)
-        padded = segment_ids is not None or kv_lens is not None
-        end = jnp.where(real, end, 0)
-        return Spans(start, end, length - queries, queries, padded, causal, window, None if causal else limit)
+        padded = kv_lens is not None or (segment_ids is not None and segment_ids.dtype != jnp.uint32)
+        end, limit = jnp.where(real, end, 0), None if causal else limit
+        return Spans(
+            start, end, length - queries, queries, padded, causal, window, limit, packed=segment_ids is not None
+        )
 
     def within_blocks(self, size: int) -> "Spans":
         """Each span cut into blocks. The window hides nothing more, but tells how far back a query can see."""

@@ -91,9 +91,9 @@ def _with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.A
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring,
-    mask: Pairs | None = None, bias: Pairs | None = None,
+    mask: Pairs | None = None, bias: Pairs | None = None, *, skip: bool = True,
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
-    """`(out, lse)`. A chunk meets only the keys that its window and its documents reach."""
+    """`(out, lse)`. A chunk meets only the keys that its window reaches, and with `skip` its documents."""
 
     def weigh(query: jax.Array, key: jax.Array, q: jax.Array, keys: jax.Array, ranges: Ranges) -> tuple:
         seen = ((key[:, None] >= ranges.low[..., None]) & (key[:, None] < ranges.high[..., None]))[:, None, None]
@@ -129,7 +129,7 @@ def attend(
     rows = q, *spans.keys_seen(), *([] if scoring.sinks is None else [scoring.sinks])
     longest = spans.reach(min(q.shape[1], CHUNK))
     shorter = [CHUNK << n for n in range(1, (longest // CHUNK).bit_length() - 1)]
-    if not (spans.padded and shorter):
+    if not (skip and shorter and (spans.padded or spans.packed)):
         return stretch(longest, 0, *rows)
     # Without the checkpoints, every branch would return the residuals of all.
     branches = [jax.checkpoint(functools.partial(stretch, reach)) for reach in (*shorter, longest)]

@@ -55,16 +55,6 @@ def read_scale(scale: Scale, ref: Any, row: jax.Array) -> Scale:
     return scale if ref is None else ref[row]
 
 
-def fold_scale(q: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """`q`, and a static, positive scale, which the kernels fold into their exponent. Any other goes into `q`."""
-    if scale is None:
-        return q, q.shape[-1] ** -0.5
-    if isinstance(scale, jax.core.Tracer):
-        return _scaled(q, checks.Shapes().floats("scale", scale * 1.0, "")), 1.0
-    scale = checks.number("scale", scale)
-    return (q, scale) if scale > 0 else (_scaled(q, scale), 1.0)
-
-
 @jax.custom_jvp
 @promotion.standard
 def _scaled(q: jax.Array, scale: Any) -> jax.Array:

@@ -66,6 +66,13 @@ def test_options_with_a_traced_scale(f, dims, launches):
     assert program.launches == launches
 
 
+def test_unsigned_segment_ids_cost_no_copy():
+    run = lambda ids, *args: with_backward(functools.partial(jaxkern.attention, segment_ids=ids))(*args)
+    x = array(1, 1024, 16, 64)
+    program = offline.compile(run, array(1, 1024, dtype="uint32"), x, x, x, x)
+    assert program.temp_bytes < 4 * x.size + x.size  # The float32 sum of dq, and less than half of one input.
+
+
 def test_a_decode_step_copies_neither_keys_nor_values():
     k, indices = array(2, 100_001, 8, 128), (array(2, dtype="int32"), array(2, 100_001, dtype="int32"))
     step = lambda q, k, v, kv_lens, ids: (

@@ -151,6 +151,12 @@ def test_the_xla_form_reads_no_distant_document_even_under_vmap_and_jvp(small_ch
     assert_close(late(f, spoilt), late(exact, p.v), limit("float32"))
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_unsigned_segment_ids_are_never_padding(implementation):
+    check_dense(problem(40, segment_ids=np.uint32([[2**32 - 1] * 25 + [0] * 15])), implementation)
+
+
 def test_wide_segment_ids_stay_apart():
     p, ids = problem(6, dim=4, dtype="float32"), np.array([[0, 0, 1, 1, 2, 2]])
     got = jaxkern.attention(*p[:3], segment_ids=ids << 32, implementation="xla")
