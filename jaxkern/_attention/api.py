@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from jaxkern._attention import forms, pairs, xla
 from jaxkern._attention.dense import launch
 from jaxkern._attention.forms import Inputs
-from jaxkern._attention.forms import kernel_settings as kernel_settings  # Paged MoBA takes it from here.
 from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, promotion, transforms

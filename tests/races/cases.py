@@ -117,6 +117,27 @@ def moba_training(n):
     return _with_gradients(call), (p[:3], p.indices)
 
 
+def moba_small_blocks(n):
+    p = moba.problem(900 * n, heads=(4, 2), dim=128)
+    options = {"block_size": 20, "top_k": 40, "deterministic": True}
+    return _with_gradients(lambda x, **how: jaxkern.moba_attention(*x, **options, **how)), (p[:3],)
+
+
+def attention_options(n):
+    """The scale is an argument, and so traced."""
+    q, k, v, sinks = (
+        normal(seed, *shape)
+        for seed, shape in enumerate([(3, 150 * n, 4, 192), (3, 333 * n, 2, 192), (3, 333 * n, 2, 128), (4,)])
+    )
+
+    def call(x, kv_lens, **how):
+        return jaxkern.attention(
+            *x[:3], sinks=x[3], scale=x[4], kv_lens=kv_lens, soft_cap=5.0, deterministic=True, **how
+        )
+
+    return _with_gradients(call), ((q, k, v, sinks, np.float32(0.1)), np.int32([301 * n, WILD[1], WILD[0]]))
+
+
 def moba_given_blocks(n):
     p = moba.problem(333 * n, queries=77, heads=(4, 2), dim=128, kv_lens=[301 * n, WILD[1], WILD[0]])
     blocks = moba.random_blocks(p, 64, 3).astype(np.int32)
@@ -192,6 +213,8 @@ EVERYWHERE = {
     "paged_moba": paged_moba,
     "moba_training": moba_training,
     "moba_given_blocks": moba_given_blocks,
+    "moba_small_blocks": moba_small_blocks,
+    "attention_options": attention_options,
 }
 MOSAIC_ONLY = {
     "delta_fused": functools.partial(delta_training, v_splits=1, pieces=1),

@@ -9,7 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from jaxkern._attention.api import kernel_settings
+from jaxkern._attention.forms import kernel_settings
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._moba.api import MOBA_BLOCKS
