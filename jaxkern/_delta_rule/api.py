@@ -15,6 +15,7 @@ from jaxkern._common.layout import shard_count
 from jaxkern._delta_rule import forms, sequences, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.scale import rescale, separate
+from jaxkern._flash.scale import checked_scale
 
 _MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS = 256, 512
 _MOST_GATED_CHANNELS = _MOST_FLOAT32_CHANNELS = 128  # Key channels with a gate each, and in float32.
@@ -77,12 +78,12 @@ def gated_delta_rule(
     first = None if state is None else shapes.floats("state", state, "*B Hv K V").astype(g.dtype)
     if segment_ids is not None:
         segment_ids = shapes.segment_ids("segment_ids", segment_ids, "*B T")
-    q, options, factor = _options("gated_delta_rule", q, v, g, scale, normalize_qk, implementation, config)
+    options, given, factor = _options("gated_delta_rule", q, v, g, scale, normalize_qk, implementation, config)
     if shapes["T"] == 0:
         empty = jnp.zeros((*shapes.batch(), shapes["Hv"], shapes["K"], shapes["V"]), g.dtype)
         return jnp.zeros_like(v), empty if first is None else first
     q, k = _one_key_head_a_device(q, k, v)
-    rule = lambda values, start: forms.gated_delta_rule(options, q, k, values, g, beta, start, segment_ids)
+    rule = lambda values, start: forms.gated_delta_rule(options, given, q, k, values, g, beta, start, segment_ids)
     if axis_name is None:
         out, last = rule(v, first)
     else:  # Renumbered ids could not be compared between devices.
@@ -148,7 +149,7 @@ def ragged_gated_delta_rule(
     indices = ragged_indices(shapes, cu_seqlens, read_slots, slots, save_slots)
     if max_seqlen is not None:
         max_seqlen = checks.integer("max_seqlen", max_seqlen)
-    q, options, factor = _options(
+    options, given, factor = _options(
         "ragged_gated_delta_rule",
         q,
         v,
@@ -162,7 +163,7 @@ def ragged_gated_delta_rule(
     if 0 in (shapes["N"], shapes["S"], shapes["slots"]):
         return jnp.zeros_like(v), states
     q, k = _one_key_head_a_device(q, k, v)
-    out, states = forms.ragged_gated_delta_rule(options, max_seqlen, q, k, v, g, beta, states, *indices)
+    out, states = forms.ragged_gated_delta_rule(options, max_seqlen, given, q, k, v, g, beta, states, *indices)
     live = None if factor is None else sequences.live_and_starts(len(q), len(states), indices[0], indices[2])[0]
     return rescale(out, factor, live), states
 
@@ -221,10 +222,10 @@ def _options(
     implementation: Implementation | None,
     config: DeltaRuleConfig | None,
     for_mosaic: str | None = None,
-) -> tuple[Array, forms.Options, Array | None]:
-    """`q`, the static options, and the factor of a traced scale. `for_mosaic` is one more obstacle to those kernels."""
+) -> tuple[forms.Options, Array | None, Array | None]:
+    """The static options, and what `separate` makes of the scale. `for_mosaic` is an obstacle to those kernels."""
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
-    q, scale, factor = separate(q, scale, normalize_qk)
+    scale = checked_scale(q, scale)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
     obstacles = dispatch.needs_16_bits("q", q), too_wide(q.shape[-1], v.shape[-1])
     for_triton = None
@@ -236,7 +237,7 @@ def _options(
         (_float32_obstacle(q), obstacles[1]) if implementation == "triton" and q.dtype == jnp.float32 else obstacles
     )
     choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*shared, for_triton))
-    return q, forms.Options(choice, scale, normalize_qk, config), factor
+    return forms.Options(choice, scale if isinstance(scale, float) else 1.0, normalize_qk, config), *separate(scale)
 
 
 def _float32_obstacle(q: Array) -> str | None:

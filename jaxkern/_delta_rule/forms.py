@@ -10,26 +10,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.layout import Layout
 from jaxkern._delta_rule import batches, sequences, xla
 from jaxkern._delta_rule.batches import Batch
 from jaxkern._delta_rule.config import DeltaRuleConfig
+from jaxkern._flash.scale import Scale
 
 # For `jax.checkpoint_policies.save_only_these_names`: what spares the backward a second run of the forward kernels.
 DELTA_RULE_RESIDUALS = "jaxkern_delta_rule_residuals"
 
 _TOKENS = {"q": "B . h .", "k": "B . h .", "v": "B . h .", "g": "B . h ...", "beta": "B . h"}
 _DENSE = Layout(
-    inputs={**_TOKENS, "state": "B h . .", "segment_ids": "B ."},
+    inputs={"scale": ".", **_TOKENS, "state": "B h . .", "segment_ids": "B ."},
     outputs=("B . h .", "B h . ."),
     residuals=("B h ...",),
     differentiable=(*_TOKENS, "state"),
 )
 # Here `B` holds the axes of `vmap` alone.
 _RAGGED = Layout(
-    inputs={**_TOKENS, "pool": "B . h . ."} | dict.fromkeys(("cu_seqlens", "read_slots", "slots", "save_slots"), "B ."),
+    inputs={"scale": ".", **_TOKENS, "pool": "B . h . ."}
+    | dict.fromkeys(("cu_seqlens", "read_slots", "slots", "save_slots"), "B ."),
     outputs=("B . h .", "B . h . ."),
     residuals=("B h ...",),
     differentiable=(*_TOKENS, "pool"),
@@ -39,12 +42,27 @@ _RAGGED = Layout(
 @dataclasses.dataclass(frozen=True)
 class Options:
     choice: dispatch.Choice
-    scale: float
+    scale: Scale  # An array only inside a form.
     normalize_qk: bool
     config: DeltaRuleConfig
 
     def bind(self, f: Callable[..., Any], **more: Any) -> Callable[..., Any]:
         return functools.partial(f, scale=self.scale, normalize_qk=self.normalize_qk, **more)
+
+
+def _with_scale(
+    form: Callable[..., tuple], options: Options, *static: Any, launches: bool = True
+) -> Callable[..., tuple]:
+    """`form(options, *static, ...)` for a layout's inputs. The first, a traced scale or None, goes into the options."""
+
+    def run(scale: Array | None, *args: Any, **more: Any) -> tuple:
+        if scale is None:
+            return form(options, *static, *args, **more)
+        scaled = lambda scale, *args: form(dataclasses.replace(options, scale=scale), *static, *args, **more)
+        # A launch has one scale. Only a `vmap` over it gets this far.
+        return (sequential_vmap(scaled) if launches else scaled)(scale, *args)
+
+    return run
 
 
 def _kernels(options: Options) -> ModuleType:
@@ -56,17 +74,21 @@ def _kernels(options: Options) -> ModuleType:
 def gated_delta_rule(options: Options, *args: Array | None) -> tuple[Array, Array]:
     """`args` are the inputs of `_DENSE`, checked."""
 
-    def forward(*args: Array | None, keep: bool) -> tuple:
+    def forward(options: Options, *args: Array | None, keep: bool) -> tuple:
         out, state, residuals = options.bind(_kernels(options).forward, config=options.config)(*args, keep=keep)
         return (out, state, residuals) if keep else (out, state)
 
-    def backward(*args: Any) -> tuple:
+    def backward(options: Options, *args: Any) -> tuple:
         return options.bind(_kernels(options).backward, config=options.config)(*args)
 
+    def portable(options: Options, *args: Array | None) -> tuple:
+        return options.bind(xla.dense)(*args)
+
+    passes = _with_scale(forward, options), _with_scale(backward, options)
     return dispatch.run(
         options.choice,
-        functools.partial(transforms.kernel_with_vjp, forward, backward, _DENSE, name=DELTA_RULE_RESIDUALS),
-        functools.partial(transforms.portable, options.bind(xla.dense), _DENSE),
+        functools.partial(transforms.kernel_with_vjp, *passes, _DENSE, name=DELTA_RULE_RESIDUALS),
+        functools.partial(transforms.portable, _with_scale(portable, options, launches=False), _DENSE),
         *args,
     )
 
@@ -75,17 +97,19 @@ def gated_delta_rule(options: Options, *args: Array | None) -> tuple[Array, Arra
 def ragged_gated_delta_rule(options: Options, max_seqlen: int | None, *args: Array | None) -> tuple[Array, Array]:
     """`args` are the inputs of `_RAGGED`, checked."""
 
-    forward = functools.partial(_ragged_forward, options, max_seqlen)
+    def portable(options: Options, *args: Array | None) -> tuple:
+        return batches.as_one(options.bind(xla.ragged, max_seqlen=max_seqlen), *args)
+
+    forward = _with_scale(_ragged_forward, options, max_seqlen)
     if args[-1] is None:
-        backward = functools.partial(_ragged_backward, options, max_seqlen)
+        backward = _with_scale(_ragged_backward, options, max_seqlen)
         kernels = functools.partial(transforms.kernel_with_vjp, forward, backward, name=DELTA_RULE_RESIDUALS)
     else:
         kernels = functools.partial(transforms.kernel, forward, name=f"{options.choice.operation} with save_slots")
-    portable = functools.partial(batches.as_one, options.bind(xla.ragged, max_seqlen=max_seqlen))
     return dispatch.run(
         options.choice,
         functools.partial(kernels, _RAGGED),
-        functools.partial(transforms.portable, portable, _RAGGED),
+        functools.partial(transforms.portable, _with_scale(portable, options, launches=False), _RAGGED),
         *args,
     )
 

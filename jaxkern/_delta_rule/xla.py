@@ -23,6 +23,7 @@ from jax import Array, lax
 from jaxkern._common import promotion
 from jaxkern._common.masking import only
 from jaxkern._common.transforms import vary_like
+from jaxkern._flash.scale import Scale
 
 CHUNK = 64
 # Chunks prepared at once. The backward pass keeps one state for each such span, and recomputes the rest.
@@ -60,7 +61,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return inverse, -matmul(inverse, matmul(tangents[0], inverse))
 
 
-def _prepare(q: Array, k: Array, v: Array, g: Array, beta: Array, *, scale: float, normalize_qk: bool) -> _Chunk:
+def _prepare(q: Array, k: Array, v: Array, g: Array, beta: Array, *, scale: Scale, normalize_qk: bool) -> _Chunk:
     """From `[..., C, heads, ...]`. A token that is all zeros leaves the state as it is."""
     einsum = functools.partial(jnp.einsum, precision=_precision(q.dtype))
     *lead, size, key_heads, _ = q.shape
@@ -132,7 +133,7 @@ def dense(
     state: Array | None,
     segment_ids: Array | None,
     *,
-    scale: float,
+    scale: Scale,
     normalize_qk: bool,
 ) -> tuple[Array, Array]:
     """`gated_delta_rule` with one batch axis. `g`, `beta` and `state` have the dtype to compute in."""
@@ -184,7 +185,7 @@ def ragged(
     save_slots: Array | None,
     *,
     max_seqlen: int | None,
-    scale: float,
+    scale: Scale,
     normalize_qk: bool,
 ) -> tuple[Array, Array]:
     """`ragged_gated_delta_rule`. Each sequence lies within the tokens, and gets chunks of its own."""

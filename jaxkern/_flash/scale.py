@@ -11,6 +11,8 @@ which is exact. The scale's whole gradient flows through that `q`, so a kernel t
 - An array is one more input, with no gradient. Broadcast it to the batch and give it the pattern `"B"`, so that `vmap`
   folds it like any other. A Mosaic kernel builds `Logits(read_scale(size, refs.scale, row), cap)`, with the input
   `scale_input(size)`. A Triton kernel loads it, and hands it to `_triton.softmax` where it would hand a constant.
+
+The delta rule's kernels read a traced scale in the same way, but need no `split_scale`.
 """
 
 from typing import Any
@@ -50,7 +52,7 @@ def scale_input(scale: Scale) -> jax.Array | None:
     return None if isinstance(scale, float) else scale
 
 
-def read_scale(scale: Scale, ref: Any, row: jax.Array) -> Scale:
+def read_scale(scale: Scale, ref: Any, row: jax.Array | int = 0) -> Scale:
     """In a Mosaic kernel: the scale of a batch row, where `ref` holds `scale_input(scale)`."""
     return scale if ref is None else ref[row]
 

@@ -169,6 +169,13 @@ def test_a_pool_sharded_by_head_is_updated_in_place(kind, length):
     program.assert_in_place(array(64, 16, 128, 128, dtype="float32"))
 
 
+def test_a_traced_scale():
+    def f(*args):
+        return jaxkern.gated_delta_rule(*args, normalize_qk=True, scale=args[4][0, 0, 0])
+
+    compile_backward(shapes((1, 8192), (16, 32)), f).assert_clean(SPILL_BUDGET)
+
+
 def by_channel(x):
     return x._replace(g=array(*x.g.shape, x.k.shape[-1], dtype="float32"))
 
@@ -210,3 +217,11 @@ def test_ragged_gradients_take_the_fused_kernel():
     program = compile_backward(shapes((8192,), (16, 32), slots=8), f)
     program.assert_clean(SPILL_BUDGET)
     assert "delta_rule_pullback" in program.ptxas
+
+
+def test_vmap_over_scales_in_a_pool():
+    def f(*args):
+        step = lambda scale: jaxkern.ragged_gated_delta_rule(*args, scale=scale, max_seqlen=1)
+        return jax.vmap(step)(args[4][0])
+
+    offline.compile(f, *shapes((2,), (1, 2), slots=4), array(3, dtype="int32"), array(2, dtype="int32")).assert_clean()

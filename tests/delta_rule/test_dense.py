@@ -247,31 +247,6 @@ def test_wide_segment_ids_stay_distinct():
     assert_close(got, forward(x, ids((0, 2), (1, 1), (2, 2), (-1, 1)), implementation="reference"), limit("float32"))
 
 
-def test_a_traced_scale():
-    x = inputs((1, 6), sizes=(4, 4), dtype="float32")
-    total = lambda scale: jaxkern.gated_delta_rule(*x, scale=scale, implementation="xla")[0].sum()
-    unscaled = forward(x, implementation="reference", scale=1.0)[0].sum()
-    assert_close(jax.jit(jax.value_and_grad(total))(3.0), (3 * unscaled, unscaled), limit("float32"))
-
-
-@pytest.mark.parametrize(("length", "scale"), [(60, 128**-0.5), (6000, -1e-3)])
-def test_a_traced_scale_keeps_the_range_of_a_static_one(implementation, length, scale):
-    """At a scale of 1 the output would overflow float16, and in the second case at the default too."""
-    x = inputs((1, 6), dtype="float16")
-    x = x._replace(q=x.q * length, v=x.v * 600, state=x.state * 600)
-    got = jax.jit(lambda x, scale: jaxkern.gated_delta_rule(*x, scale=scale, implementation=implementation))(x, scale)
-    assert_close(got, forward(x, implementation="reference", scale=scale), limit("float16"))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_padding_does_not_reach_the_gradient_of_a_scale_of_zero(dtype):
-    x, segment_ids = inputs((1, 6), sizes=(4, 4), dtype=dtype), ids((0, 4), (-1, 2))
-    call = lambda scale: jaxkern.gated_delta_rule(*x, scale=scale, segment_ids=segment_ids, implementation="xla")[0]
-    (got,) = jax.jit(lambda dout: jax.vjp(call, 0.0)[1](dout))(np.where(segment_ids[..., None, None] < 0, np.nan, x.v))
-    want = (forward(x, segment_ids, implementation="reference", scale=1.0)[0] * x.v).sum()
-    assert_close(got, want, limit(dtype, gradient=True))
-
-
 @pytest.mark.parametrize("lead", [(2, 0), sweep((0, 5))], ids=["no_tokens", "no_rows"])
 def test_empty_inputs(implementation, lead):
     x = inputs(lead)

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern
 from jaxkern._common import device
-from jaxkern._delta_rule import forms, xla
+from jaxkern._delta_rule import batches, forms, xla
 from reference import delta_rule as reference
 from tests.delta_rule.cases import Inputs, ids, inputs
 from tests.helpers import TRITON, assert_close, enable, limit, upcast
@@ -38,15 +38,27 @@ def _backward(q, k, v, g, beta, state, segment_ids, residuals, dout, dstate, *, 
     return jax.vjp(call, q, k, v, residuals[0].swapaxes(1, 2), beta, state)[1]((dout, dstate))
 
 
-def _ragged(*args, config, **options):
-    return xla.ragged(*args, **options)
+def _ragged(*args, rows, longest, config, keep, **options):
+    return *xla.ragged(*args, max_seqlen=longest, **options), (args[3].T[None],) * keep
 
 
-def _decode(*args, longest, **options):
-    return forms._as_one_batch(functools.partial(_ragged, max_seqlen=longest, **options), *args)
+def _ragged_backward(*args, rows, longest, config, **options):
+    q, k, v, _, beta, pool, starts, lengths, reads, writes, _, (g,), dout, dlast = args
+    inside, own = lambda slots: (slots >= 0) & (slots < len(pool)), jnp.arange(len(starts))
+    first = jnp.where(inside(reads)[:, None, None, None], pool[reads], 0)
+    call = lambda *x: xla.ragged(
+        *x, starts, lengths, own, jnp.where(inside(writes), own, -1), None, max_seqlen=longest, **options
+    )
+    return jax.vjp(call, q, k, v, g[0].T, beta, first)[1]((dout, dlast))
 
 
-STAND_IN = types.SimpleNamespace(forward=_forward, backward=_backward, ragged=_ragged, decode=_decode)
+def _decode(*args, longest, config, onto, **options):
+    return batches.as_one(functools.partial(xla.ragged, max_seqlen=longest, **options), *args)
+
+
+STAND_IN = types.SimpleNamespace(
+    forward=_forward, backward=_backward, ragged=_ragged, ragged_backward=_ragged_backward, decode=_decode
+)
 
 
 @pytest.fixture(params=["xla", "stand_in", pytest.param("mosaic", marks=[pytest.mark.kernel, pytest.mark.gpu]), TRITON])
@@ -189,6 +201,17 @@ def test_vmap_of_the_ragged_form_keeps_its_rows_apart(form):
     for i in range(2):
         want = reference.ragged_gated_delta_rule(*upcast(x), cu_seqlens[i], slots[i], read_slots=slots[i] - 1)
         assert_close((got[0][i], got[1][i]), want, limit("bfloat16"))
+
+
+@pytest.mark.parametrize("kind", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit], ids=str)
+def test_ragged_gradients_sharded_by_head(form, kind):
+    x, call = ragged_batch(form)
+    indices = {"cu_seqlens": np.array([1, 5, TOKENS]), "slots": np.array([3, 1]), "read_slots": np.array([0, 0])}
+    mesh = mesh_of(form, kind)
+    with jax.set_mesh(mesh):
+        got = jax.jit(grad(functools.partial(call, **indices)))(*place(mesh, x, [P(None, "model")] * 6))
+    want = grad(functools.partial(reference.ragged_gated_delta_rule, **indices))(*upcast(x))
+    assert_close(got, want, limit("bfloat16", gradient=True))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["shard_map", "explicit"])

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._delta_rule.mosaic import chunks, steps
 from jaxkern._delta_rule.mosaic.chunks import CHUNK
 from jaxkern._delta_rule.mosaic.pieces import Cuts, Piece
+from jaxkern._flash.scale import Scale
 from jaxkern._gpu import launch
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -28,7 +29,7 @@ class Pass:
     """How one launch divides the sequences, and in which direction it takes them."""
 
     dims: chunks.Dims
-    scale: float
+    scale: Scale
     cuts: Cuts
     consumers: int  # Warpgroups in a block that hold state.
     reverse: bool

@@ -27,6 +27,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.sequences import CHUNK, Span, places
+from jaxkern._flash.scale import Scale
 from jaxkern._gpu import launch, masks
 from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.sm90 import tiles, wgmma
@@ -103,7 +104,7 @@ class Tokens:
     dims: Dims
     q: jax.Array
     k: jax.Array
-    scale: float
+    scale: Scale
     normalize: bool
     live: jax.Array | None  # [rows, chunks, 64]: 1.0, or 0.0 on padding. None if all within T count.
     origins: jax.Array | None = None  # [chunks]: each chunk's first token, where sequences share the one row.
@@ -200,7 +201,7 @@ def row_products(a: Ref, b: Ref) -> jax.Array:
     return wgmma.product(*((x, y.T) for x, y in zip(operands(a), operands(b), strict=True)))
 
 
-def scores(q: Ref, k: Ref, gates: Ref, scale: float) -> jax.Array:
+def scores(q: Ref, k: Ref, gates: Ref, scale: Scale) -> jax.Array:
     """P."""
     products = row_products(q, k)
     rows = tiles.row_vector(gates.at[Gate.Q_NORM]) * scale

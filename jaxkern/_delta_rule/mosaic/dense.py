@@ -10,6 +10,7 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, recurrent, residuals, sweep
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Tokens
+from jaxkern._flash.scale import Scale
 
 
 def _by_chunk(x: jax.Array) -> jax.Array:
@@ -19,7 +20,7 @@ def _by_chunk(x: jax.Array) -> jax.Array:
 
 
 def _tokens(
-    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, scale: float, normalize: bool
+    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, scale: Scale, normalize: bool
 ) -> Tokens:
     rows, length, key_heads, key_size = k.shape
     dims = chunks.Dims(rows, pl.cdiv(length, CHUNK), key_heads, v.shape[2], key_size, v.shape[3])
@@ -41,7 +42,7 @@ def forward(
     state: jax.Array | None,
     segment_ids: jax.Array | None,
     *,
-    scale: float,
+    scale: Scale,
     normalize_qk: bool,
     config: DeltaRuleConfig,
     keep: bool,
@@ -81,7 +82,7 @@ def backward(
     dout: jax.Array,
     dstate: jax.Array,
     *,
-    scale: float,
+    scale: Scale,
     normalize_qk: bool,
     config: DeltaRuleConfig,
 ) -> tuple[jax.Array, ...]:

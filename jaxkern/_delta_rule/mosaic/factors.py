@@ -8,6 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._delta_rule.mosaic import prepare
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared
+from jaxkern._flash.scale import Scale, read_scale
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
 
@@ -54,7 +55,7 @@ class Computed:
     """The producer does `prepare`'s work itself. Its block must hold all of a head's state."""
 
     raw: jax.Array  # From `prepare.raw_gates`.
-    scale: float
+    scale: Scale
     normalize: bool
     keep: bool  # Whether the kernel also returns the fields of `Prepared`.
     computed = True
@@ -72,7 +73,9 @@ class Computed:
 
     def complete(self, refs: Refs, item: jax.Array, stage: Any) -> None:
         keys = prepare.key_head(stage.q if self.normalize else None, stage.k, stage.gates)
-        growth = prepare.value_head(keys, stage.raw_gates, self.scale, stage.gates, stage.solve, refs.work)
+        growth = prepare.value_head(
+            keys, stage.raw_gates, read_scale(self.scale, refs.scale), stage.gates, stage.solve, refs.work
+        )
         if self.keep:
             prepare.save(refs, item, stage.gates, stage.solve, growth)
 

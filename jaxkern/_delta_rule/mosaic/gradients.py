@@ -27,6 +27,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._common import device
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Tokens
+from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import launch, masks, roles
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -44,7 +45,7 @@ class _Work:
     """A task is one chunk of one key head, and up to 128 of its key channels."""
 
     dims: chunks.Dims
-    scale: float
+    scale: Scale
     normalize: bool
 
     @property
@@ -91,6 +92,7 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
         grid=(work.blocks,),
         warpgroups=_CONSUMERS + 1,
         inputs={"q": tokens.q, "k": tokens.k, "live": tokens.live, "padded": tokens.padded, "origins": tokens.origins}
+        | {"scale": scale_input(tokens.scale)}
         | operands,
         outputs={
             "dq": like_q,
@@ -273,7 +275,7 @@ def _combine(
 
     # What passes from token j to token i inside the chunk.
     queue, sums = wgmma.Queue(), refs.sums.at[consumer]
-    factor = tiles.by_row(jnp.where(consumer == 0, q_norm * work.scale, -k_norm))
+    factor = tiles.by_row(jnp.where(consumer == 0, q_norm * read_scale(work.scale, refs.scale), -k_norm))
     weights = _live_rows(paired, live) * factor * chunks.decay_matrix(gates) * chunks.across(gates, Gate.K_NORM)
     weights = masks.lower(weights, strict=consumer)
     matches = wgmma.product(*((Tile(qk.at[consumer, n]), Tile(qk.at[1, n]).T) for n in range(work.panels)))

@@ -23,6 +23,7 @@ from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, States, Tokens
 from jaxkern._delta_rule.mosaic.epilogue import Epilogue
 from jaxkern._delta_rule.mosaic.factors import Factors
+from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._gpu import launch, roles
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles
@@ -69,6 +70,7 @@ class Pipeline:
                 "live": tokens.live,
                 "padded": tokens.padded,
                 "spans": spans,
+                "scale": scale_input(tokens.scale),
                 **self.factors.inputs,
                 "initial": states.initial,
                 "pool": states.pool,
@@ -162,7 +164,7 @@ class Pipeline:
             if refs.ready is not None:
                 plgpu.barrier_arrive(refs.ready.at[stage])
             if uses_q:
-                scores = chunks.scores(chunk.q, chunk.k, chunk.gates, self.job.scale)
+                scores = chunks.scores(chunk.q, chunk.k, chunk.gates, read_scale(self.job.scale, refs.scale))
             pl.when(n > 0)(lambda: ring.wait_released(n - 1))
             self.factors.wait_saved()
             if uses_q:  # The consumers need P late in a step, so one buffer is enough.

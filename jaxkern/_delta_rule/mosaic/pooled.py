@@ -16,9 +16,10 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, residuals, sweep
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.sequences import CHUNK, Span
+from jaxkern._flash.scale import Scale
 
 
-def _tokens(args: Any, rows: int, scale: float, normalize: bool) -> tuple[chunks.Tokens, Span[jax.Array]]:
+def _tokens(args: Any, rows: int, scale: Scale, normalize: bool) -> tuple[chunks.Tokens, Span[jax.Array]]:
     q, k, v, _, _, pool, starts, lengths, reads, writes, _ = args
     span = sequences.in_bounds(starts, lengths, reads, writes, len(q), len(pool))
     span, origins, live = sequences.cut_into_chunks(span, len(q), rows)
@@ -28,7 +29,7 @@ def _tokens(args: Any, rows: int, scale: float, normalize: bool) -> tuple[chunks
 
 
 def ragged(
-    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+    *args: Any, rows: int, longest: int, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
 ) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
     """The output, the pool and, with `keep`, what `ragged_backward` needs."""
     (tokens, span), (v, g, beta, pool) = _tokens(args, rows, scale, normalize_qk), args[2:6]
@@ -51,7 +52,7 @@ def ragged(
 
 
 def ragged_backward(
-    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig
+    *args: Any, rows: int, longest: int, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig
 ) -> tuple[jax.Array, ...]:
     """The tokens' gradients, and each running sequence's first state's.
 

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Gate, Prepared, Tokens
 from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE
+from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import fragments, launch, masks, roles
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -51,6 +52,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array) -> Prepared:
             "raw": raw_gates(log_decay, beta),
             "live": tokens.live,
             "origins": tokens.origins,
+            "scale": scale_input(tokens.scale),
         },
         outputs=result_types(dims, dtype),
         scratch={
@@ -66,7 +68,7 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array) -> Prepared:
     return Prepared(**results)
 
 
-def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: jax.Array, group: jax.Array) -> None:
+def _kernel(dims: chunks.Dims, scale: Scale, refs: Refs, row: jax.Array, chunk: jax.Array, group: jax.Array) -> None:
     token = chunk * CHUNK if refs.origins is None else refs.origins[chunk]
     for source, target in ((refs.k, refs.k_tiles), (refs.q, refs.q_tiles)):
         if source is not None:
@@ -89,7 +91,7 @@ def _kernel(dims: chunks.Dims, scale: float, refs: Refs, row: jax.Array, chunk: 
         pl.when(member + 1 < dims.group)(lambda: fetch_raw(member + 1))
         raw = refs.ring.at(refs.ring.wait(member))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        growth = value_head(keys, raw, scale, refs.table, refs.solve_tile, refs.work)
+        growth = value_head(keys, raw, read_scale(scale, refs.scale), refs.table, refs.solve_tile, refs.work)
         save(refs, item_of(member), refs.table, refs.solve_tile, growth)
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -126,7 +128,7 @@ def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys
     return Keys(masks.lower(minus_gram, strict=True), k_square, k_norm, q_norm)
 
 
-def value_head(keys: Keys, raw: Ref, scale: float, table: Ref, solve: Ref, work: Ref) -> jax.Array:
+def value_head(keys: Keys, raw: Ref, scale: Scale, table: Ref, solve: Ref, work: Ref) -> jax.Array:
     """Fills the rest of `table`, and `solve`, and returns the chunk's growth. `work` is a float16 tile."""
     minus_gram, k_square, k_norm, q_norm = keys
     log_decay, beta = tiles.row_vector(raw.at[0]), tiles.row_vector(raw.at[1])

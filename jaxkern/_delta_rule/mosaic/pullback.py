@@ -30,6 +30,7 @@ from jaxkern._common import in_place
 from jaxkern._delta_rule.mosaic import blocks, chunks, steps
 from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, States, Tokens
+from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._gpu import launch, masks, roles
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -76,6 +77,7 @@ def run(
             "live": tokens.live,
             "padded": tokens.padded,
             "spans": spans,
+            "scale": scale_input(tokens.scale),
             "solve": prepared.solve,
             "gates": prepared.gates,
             "initial": dstates.initial,
@@ -231,7 +233,7 @@ def _produce(block: Block) -> None:
 
 
 def _assist(block: Block) -> None:
-    refs = block.refs
+    refs, scale = block.refs, read_scale(block.job.scale, block.refs.scale)
 
     @pl.loop(0, block.count)
     def _(n: jax.Array) -> None:
@@ -242,14 +244,14 @@ def _assist(block: Block) -> None:
         else:
             blocks.wait_and_clean(block, refs.ring, n, [q, k, dout])
             plgpu.barrier_arrive(refs.cleaned.at[stage])
-        scores = _now(chunks.scores(q, k, gates, block.job.scale))
+        scores = _now(chunks.scores(q, k, gates, scale))
         pl.when(n > 0)(lambda: refs.ring.wait_released(n - 1))
         tiles.store(refs.weights.at[1], scores)
         plgpu.commit_smem()
         plgpu.barrier_arrive(refs.scored)
 
         plgpu.barrier_wait(refs.errors_loaded)
-        by_q = _weigh(refs, 0, dout, q, k, gates, tiles.row_vector(gates.at[Gate.Q_NORM]) * block.job.scale)
+        by_q = _weigh(refs, 0, dout, q, k, gates, tiles.row_vector(gates.at[Gate.Q_NORM]) * scale)
         plgpu.barrier_wait(refs.scan_done)
         by_k = _weigh(refs, 1, refs.dv_tiles, k, k, gates, -tiles.row_vector(gates.at[Gate.K_NORM]))
         plgpu.commit_smem()

@@ -24,6 +24,7 @@ from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.sequences import Span
+from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import launch
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -39,13 +40,13 @@ class _Plan:
     dims: chunks.Dims
     window: windows.Rows
     parts: int  # Blocks for each head.
-    scale: float
+    scale: Scale
     normalize: bool
     by_channel: bool  # Whether each key channel has its own decay.
 
 
 def _plan(
-    q: jax.Array, v: jax.Array, g: jax.Array, count: int, scale: float, normalize: bool, config: DeltaRuleConfig
+    q: jax.Array, v: jax.Array, g: jax.Array, count: int, scale: Scale, normalize: bool, config: DeltaRuleConfig
 ) -> _Plan:
     """For `count` sequences."""
     dims = chunks.Dims(len(q), 0, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
@@ -64,8 +65,12 @@ def _in_panels(dims: chunks.Dims, q: jax.Array, k: jax.Array, v: jax.Array) -> d
     return {"q": q, "k": k, "v": chunks.to_panels(v, dims.value_panels)}
 
 
-def _gates(plan: _Plan, g: jax.Array, beta: jax.Array) -> dict[str, jax.Array]:
-    return {"g": chunks.to_panels(g, plan.dims.key_panels) if plan.by_channel else g, "beta": beta}
+def _factors(plan: _Plan, g: jax.Array, beta: jax.Array) -> dict[str, jax.Array | None]:
+    return {
+        "g": chunks.to_panels(g, plan.dims.key_panels) if plan.by_channel else g,
+        "beta": beta,
+        "scale": scale_input(plan.scale),
+    }
 
 
 def recurrent(
@@ -77,7 +82,7 @@ def recurrent(
     spans: jax.Array,
     states: chunks.States,
     *,
-    scale: float,
+    scale: Scale,
     normalize: bool,
     config: DeltaRuleConfig,
     live: jax.Array | None = None,
@@ -94,7 +99,7 @@ def recurrent(
         body,
         grid=(len(spans), dims.heads, plan.parts),
         inputs=tokens
-        | _gates(plan, g, beta)
+        | _factors(plan, g, beta)
         | {"spans": spans, "live": live, "saves": None, "initial": states.initial},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype), "final": states.final},
         reduction_bytes=_REDUCTION_BYTES,
@@ -115,7 +120,7 @@ def decode(
     saves: jax.Array | None,
     *,
     longest: int,
-    scale: float,
+    scale: Scale,
     normalize_qk: bool,
     config: DeltaRuleConfig,
     onto: jax.Array | None = None,
@@ -143,7 +148,7 @@ def decode(
         "delta_rule_recurrent",
         body,
         grid=(dims.rows, clearing + math.prod(work)),
-        inputs=tokens | indices | _gates(plan, g, beta) | {"live": None, "pool": memory, "out": out},
+        inputs=tokens | indices | _factors(plan, g, beta) | {"live": None, "pool": memory, "out": out},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype) if out is None else None},
         reduction_bytes=_REDUCTION_BYTES,
     )
@@ -212,7 +217,7 @@ def _run(
     plan: _Plan, refs: Refs, source: Ref, target: Ref, span: Span[jax.Array], head: jax.Array, part: jax.Array
 ) -> None:
     """One part of one head of a sequence, from its state in `source`, or zeros if that is None, to one in `target`."""
-    dims, window, scale, normalize = plan.dims, plan.window, plan.scale, plan.normalize
+    dims, window, scale, normalize = plan.dims, plan.window, read_scale(plan.scale, refs.scale), plan.normalize
     (keys, width), share = window.shape, dims.value_panels * tiles.SIZE // plan.parts
     key_channels = pl.ds(launch.divide(head, dims.group)[0] * keys, keys)
 

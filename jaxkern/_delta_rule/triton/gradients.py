@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, decay_matrix, exp2, grams, load_gammas
+from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, decay_matrix, exp2, grams, load_gammas, scale_of
 from jaxkern._triton import rows
 from jaxkern._triton.products import dot
 
@@ -20,7 +20,7 @@ from jaxkern._triton.products import dot
 @triton.jit
 def delta_rule_gradients(
     q: tensor, k: tensor, gammas: tensor, betas: tensor, states: tensor, dstates: tensor, errors: tensor,
-    dout: tensor, dv: tensor, origins: tensor, counts: tensor,
+    dout: tensor, dv: tensor, origins: tensor, counts: tensor, traced_scale: tensor,
     dq: tensor, dk: tensor, dg: tensor, dbeta: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     """dq and dk have a row for each value head, to be summed over its group. dg is for the natural log decay."""
@@ -34,7 +34,7 @@ def delta_rule_gradients(
     own = item * CHUNK + place
     key_rows, value_rows = rows.of_head(tokens, head // c.group, c.key_heads), rows.of_head(tokens, head, c.heads)
     gamma, gamma_last = load_gammas(gammas, item, dtype)
-    beta = tl.load(betas + own)
+    beta, scale = tl.load(betas + own), scale_of(traced_scale, c)
 
     a, b = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
     for first in range(0, c.value_size, c.value_panel):
@@ -43,10 +43,10 @@ def delta_rule_gradients(
         b = dot(rows.load(dv, value_rows, first + panel, c.value_size), error, b)
     decay = decay_matrix(gamma)
     a, b = a * decay, tl.where(place[:, None] == place[None, :], 0.0, -b * decay)
-    qk, kk = grams(q, k, key_rows, c)
+    qk, kk = grams(q, k, key_rows, scale, c)
     terms = a * qk + b * kk
     by_beta, by_gamma = tl.sum(terms, 0), tl.sum(terms * beta[None, :], 1)
-    narrow_a, b = (a * (beta * c.scale)[None, :]).to(dtype), b * beta[None, :]
+    narrow_a, b = (a * (beta * scale)[None, :]).to(dtype), b * beta[None, :]
     narrow_b = (b + tl.trans(b)).to(dtype)
 
     since_start, until_end = exp2(gamma)[:, None], exp2(gamma_last - gamma)[:, None]
@@ -66,7 +66,7 @@ def delta_rule_gradients(
             carried += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
 
         q_tile, k_tile = rows.load(q, key_rows, keys, c.key_size), rows.load(k, key_rows, keys, c.key_size)
-        by_query, by_read, by_write = by_query * (since_start * c.scale), by_read * since_start, by_write * until_end
+        by_query, by_read, by_write = by_query * (since_start * scale), by_read * since_start, by_write * until_end
         by_gamma += tl.sum(by_query * q_tile - by_read * k_tile, 1)
         written += tl.sum(by_write * k_tile, 1)
         rows.store(dq, value_rows, keys, c.key_size, dot(narrow_a, k_tile, by_query))

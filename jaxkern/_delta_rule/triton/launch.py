@@ -17,6 +17,7 @@ from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
 from jaxkern._delta_rule.triton.gradients import delta_rule_gradients
 from jaxkern._delta_rule.triton.prepare import delta_rule_prepare
 from jaxkern._delta_rule.triton.scan import delta_rule_recurrent, delta_rule_scan
+from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._triton.launch import is_roomy, launch, padded, reads_shared_operands
 
 _SHORTEST_PIECE = 24  # In chunks. Shorter ones do not repay the launches that compose them.
@@ -32,9 +33,10 @@ class _Tokens(NamedTuple):
     g: Array
     beta: Array
 
-    def sizes(self, scale: float) -> dict[str, Any]:
+    def sizes(self, scale: Scale) -> dict[str, Any]:
         """The constants that every kernel takes."""
         (_, tokens, key_heads, key_size), (*_, heads, value_size) = self.k.shape, self.v.shape
+        scale = scale if isinstance(scale, float) else 1.0  # A traced one is an input.
         names = "tokens", "key_heads", "heads", "group", "key_size", "value_size", "scale"
         return dict(
             zip(names, (tokens, key_heads, heads, heads // key_heads, key_size, value_size, scale), strict=True)
@@ -64,18 +66,22 @@ class _Tokens(NamedTuple):
         return self._replace(q=self.q.astype(self.v.dtype), k=self.k.astype(self.v.dtype))
 
 
+def _input(scale: Scale) -> dict[str, Array | None]:
+    return {"traced_scale": scale_input(scale)}
+
+
 def _live(segment_ids: Array | None, x: Array) -> Array:
     return x if segment_ids is None else only(segment_ids >= 0, x)
 
 
-def _prepare(x: _Tokens, scale: float, origins: Array, counts: Array) -> dict[str, Array]:
+def _prepare(x: _Tokens, scale: Scale, origins: Array, counts: Array) -> dict[str, Array]:
     """Results `[rows, heads, chunks, ...]`, for chunks of `counts` tokens from `origins`, both `[rows, chunks]`."""
     items = len(origins), x.v.shape[2], origins.shape[1]
     square, vector = ShapeDtypeStruct((*items, CHUNK, CHUNK), x.k.dtype), ShapeDtypeStruct((*items, CHUNK), jnp.float32)
     return launch(
         delta_rule_prepare,
         origins.size * x.k.shape[2],
-        {"q": x.q, "k": x.k, "g": x.g * LOG2_E, "beta": x.beta, "origins": origins, "counts": counts},
+        {"q": x.q, "k": x.k, "g": x.g * LOG2_E, "beta": x.beta, "origins": origins, "counts": counts} | _input(scale),
         {"solve": square, "scores": square, "gammas": vector, "betas": vector},
         warps=8 if x.wide else 4,
         stages=1,
@@ -92,7 +98,7 @@ def _value_tile(x: _Tokens, config: DeltaRuleConfig, narrowest: int, widest: int
 
 
 def _scan(
-    x: _Tokens, scale: float, config: DeltaRuleConfig, prepared: dict, spans: Array, first: Array | None, **more: Any
+    x: _Tokens, scale: Scale, config: DeltaRuleConfig, prepared: dict, spans: Array, first: Array | None, **more: Any
 ) -> dict[str, Array]:
     """`more` holds the outputs that are wanted, of which `last` has to be one, and perhaps `reverse`."""
     outputs = {name: more.get(name) for name in ("out", "last", "states", "errors")}
@@ -104,7 +110,7 @@ def _scan(
     return launch(
         delta_rule_scan,
         len(spans) * x.v.shape[2] * tiles,
-        {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first},
+        {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first} | _input(scale),
         outputs,
         warps=8 if x.wide or (key_tile * value_tile > 128 * 32 and not one_warpgroup) else 4,
         stages=2 if key_tile <= 128 and is_roomy() and not x.wide else 1,
@@ -120,7 +126,7 @@ def _scan(
 
 
 def _recurrent(
-    x: _Tokens, scale: float, config: DeltaRuleConfig, normalize: bool, spans: Array, inputs: dict, **outputs: Any
+    x: _Tokens, scale: Scale, config: DeltaRuleConfig, normalize: bool, spans: Array, inputs: dict, **outputs: Any
 ) -> tuple[Array, Array]:
     key_tile, width = padded(x.k.shape[3]), x.v.shape[3]
     value_tile = _value_tile(x, config, 16, 128 * 64 // key_tile, len(spans))
@@ -128,7 +134,7 @@ def _recurrent(
     results = launch(
         delta_rule_recurrent,
         len(spans) * x.v.shape[2] * tiles + (x.v.shape[1] if pooled else 0),
-        {**x._asdict(), "spans": spans, "first": None, "saves": None, **inputs},
+        {**x._asdict(), "spans": spans, "first": None, "saves": None, **inputs} | _input(scale),
         outputs,
         stages=1,
         **x.sizes(scale),
@@ -144,7 +150,7 @@ def _recurrent(
 
 
 def _sweep(
-    x: _Tokens, scale: float, config: DeltaRuleConfig, prepared: dict, first: Array | None, reverse: bool, **kept: Any
+    x: _Tokens, scale: Scale, config: DeltaRuleConfig, prepared: dict, first: Array | None, reverse: bool, **kept: Any
 ) -> dict[str, Array]:
     """Scans whole rows. Where they are few, it cuts them into pieces, and first finds the state that each starts from.
 
@@ -182,7 +188,7 @@ def _kept_types(x: _Tokens, prepared: dict) -> dict[str, ShapeDtypeStruct]:
 
 
 def forward(
-    *args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+    *args: Any, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
 ) -> tuple[Array, Array, dict[str, Array]]:
     """From q, k, v, g, beta, the state and the segment ids: the output, the last state and what `backward` needs."""
     *tokens, first, segment_ids = args
@@ -201,7 +207,7 @@ def forward(
     return results["out"], results["last"], prepared | {name: results[name] for name in kept}
 
 
-def backward(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, ...]:
+def backward(*args: Any, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, ...]:
     """From the arguments of `forward`, what it kept and its results' cotangents: the gradients of all but the ids."""
     *tokens, _, segment_ids, kept, dout, dlast = args
     wide, pull_back = jax.vjp(lambda x: x.without_padding(segment_ids).for_chunks(normalize_qk), _Tokens(*tokens))
@@ -215,15 +221,15 @@ def _prepared(kept: dict) -> dict[str, Array]:
 
 
 def _gradients(
-    x: _Tokens, scale: float, kept: dict, back: dict, origins: Array | None = None, counts: Array | None = None
+    x: _Tokens, scale: Scale, kept: dict, back: dict, origins: Array | None = None, counts: Array | None = None
 ) -> _Tokens:
     """`x.v` is dO, and `back` the results of the reverse scan. Tokens in no chunk are left unset."""
     by_key, by_gate = ShapeDtypeStruct((*x.g.shape, x.k.shape[3]), x.k.dtype), ShapeDtypeStruct(x.g.shape, jnp.float32)
-    chunks = {"origins": origins, "counts": counts}
+    optional = {"origins": origins, "counts": counts} | _input(scale)
     results = launch(
         delta_rule_gradients,
         kept["gammas"].size // CHUNK,
-        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **chunks},
+        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **optional},
         {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
         warps=8,
         stages=3 if is_roomy() and not x.wide else 1,
@@ -243,7 +249,7 @@ def _pooled(args: Any) -> tuple[_Tokens, Array, Span[Array]]:
     return _Tokens(*(a[None] for a in tokens)), pool, span
 
 
-def decode(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, Array]:
+def decode(*args: Any, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig) -> tuple[Array, Array]:
     """The output and the pool, a token at a time."""
     x, pool, span = _pooled(args)
     saves = None if args[-1] is None else sequences.in_pool(args[-1], len(pool))
@@ -252,7 +258,7 @@ def decode(*args: Any, scale: float, normalize_qk: bool, config: DeltaRuleConfig
 
 
 def ragged(
-    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
+    *args: Any, rows: int, longest: int, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig, keep: bool
 ) -> tuple[Array, Array, dict[str, Array]]:
     """The output, the pool and, with `keep`, what `ragged_backward` needs."""
     x, pool, span = _pooled(args)
@@ -266,7 +272,7 @@ def ragged(
 
 
 def ragged_backward(
-    *args: Any, rows: int, longest: int, scale: float, normalize_qk: bool, config: DeltaRuleConfig
+    *args: Any, rows: int, longest: int, scale: Scale, normalize_qk: bool, config: DeltaRuleConfig
 ) -> tuple[Array, ...]:
     """The tokens' gradients, and each running sequence's first state's."""
     *batch, kept, dout, dlast = args

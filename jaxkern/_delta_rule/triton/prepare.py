@@ -29,6 +29,14 @@ def item_of(row: tensor, head: tensor, chunk: tensor, c: constexpr) -> tensor:
 
 
 @triton.jit
+def scale_of(traced_scale: tensor, c: constexpr) -> tensor:
+    if c.has_traced_scale:
+        return tl.load(traced_scale)
+    else:
+        return tl.full((), c.scale, tl.float32)
+
+
+@triton.jit
 def chunk_tokens(origin: tensor, count: tensor) -> tensor:
     """−1 past the first `count`."""
     place = tl.arange(0, CHUNK)
@@ -58,7 +66,7 @@ def decay_matrix(gamma: tensor) -> tensor:
 
 
 @triton.jit
-def grams(q: tensor, k: tensor, key_rows: tensor, c: constexpr) -> tuple[tensor, tensor]:
+def grams(q: tensor, k: tensor, key_rows: tensor, scale: tensor, c: constexpr) -> tuple[tensor, tensor]:
     """scale·Q Kᵀ, and K Kᵀ without its diagonal."""
     place = tl.arange(0, CHUNK)
     qk, kk = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -67,7 +75,7 @@ def grams(q: tensor, k: tensor, key_rows: tensor, c: constexpr) -> tuple[tensor,
         keys = rows.load(k, key_rows, first + tl.arange(0, width), c.key_size)
         qk = dot(rows.load(q, key_rows, first + tl.arange(0, width), c.key_size), tl.trans(keys), qk)
         kk = dot(keys, tl.trans(keys), kk)
-    return qk * c.scale, tl.where(place[:, None] == place[None, :], 0.0, kk)
+    return qk * scale, tl.where(place[:, None] == place[None, :], 0.0, kk)
 
 
 @triton.jit
@@ -89,7 +97,7 @@ def _invert(lower: tensor, dtype: constexpr) -> tensor:
 
 @triton.jit
 def delta_rule_prepare(
-    q: tensor, k: tensor, g: tensor, beta: tensor, origins: tensor, counts: tensor,
+    q: tensor, k: tensor, g: tensor, beta: tensor, origins: tensor, counts: tensor, traced_scale: tensor,
     solve: tensor, scores: tensor, gammas: tensor, betas: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     exact: constexpr = k.dtype.element_ty == tl.float32
@@ -97,11 +105,11 @@ def delta_rule_prepare(
     tokens, place = chunk_tokens(tl.load(origins + chunk), tl.load(counts + chunk)), tl.arange(0, CHUNK)
     key_rows = rows.of_head(tokens, key_head, c.key_heads)
     if not exact:
-        qk, kk = grams(q, k, key_rows, c)
+        qk, kk = grams(q, k, key_rows, scale_of(traced_scale, c), c)
 
     for member in range(c.group):
         if exact:  # Its inverse leaves no registers to keep them in.
-            qk, kk = grams(q, k, key_rows, c)
+            qk, kk = grams(q, k, key_rows, scale_of(traced_scale, c), c)
         head = key_head * c.group + member
         own = item_of(chunk // c.chunks, head, chunk % c.chunks, c) * CHUNK + place
         log_decay = rows.gather(g, rows.of_head(tokens, head, c.heads))

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from jaxkern._delta_rule.sequences import Span
-from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, exp2, item_of, load_gammas
+from jaxkern._delta_rule.triton.prepare import CHUNK, chunk_tokens, exp2, item_of, load_gammas, scale_of
 from jaxkern._triton import rows
 from jaxkern._triton.products import dot
 
@@ -48,12 +48,13 @@ def _first_state(first: tensor, last: tensor, span: tensor, head: tensor, values
 @triton.jit
 def delta_rule_scan(
     q: tensor, k: tensor, v: tensor, solve: tensor, scores: tensor, gammas: tensor, betas: tensor, spans: tensor,
-    first: tensor, old_out: tensor, old_last: tensor,
+    traced_scale: tensor, first: tensor, old_out: tensor, old_last: tensor,
     out: tensor, last: tensor, states: tensor, errors: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     """Can also keep the state that each chunk starts from, as `[items, values, keys]`, and E."""
     dtype: constexpr = k.dtype.element_ty
     span, head, values = _share(spans, c)
+    scale = scale_of(traced_scale, c)
     row, length = tl.load(span + _ROW), tl.load(span + _LENGTH)
     start, first_item = row * c.tokens + tl.load(span + _START), item_of(row, head, tl.load(span + _CHUNK), c)
     keys, place, chunks = tl.arange(0, c.key_tile), tl.arange(0, CHUNK), tl.cdiv(length, CHUNK)
@@ -78,14 +79,14 @@ def delta_rule_scan(
             error = dot(v_tile, rows.load(scores, own, place, CHUNK), read * write)
             result = dot(error.to(dtype), rows.load(solve, own, place, CHUNK))
             state = dot((result * -decay).to(dtype), k_tile, state)
-            state = dot((v_tile * (decay * c.scale)).to(dtype), rows.load(q, key_rows, keys, c.key_size), state)
+            state = dot((v_tile * (decay * scale)).to(dtype), rows.load(q, key_rows, keys, c.key_size), state)
             if c.has_out:
                 rows.store(out, value_rows, values, c.value_size, tl.trans(result))
         else:
             error = dot((v_tile - read * decay).to(dtype), tl.trans(rows.load(solve, own, place, CHUNK)))
             state = dot((error * write).to(dtype), k_tile, state)
             if c.has_out:
-                result = dot(narrow, tl.trans(rows.load(q, key_rows, keys, c.key_size))) * (decay * c.scale)
+                result = dot(narrow, tl.trans(rows.load(q, key_rows, keys, c.key_size))) * (decay * scale)
                 result = dot(error.to(dtype), tl.trans(rows.load(scores, own, place, CHUNK)), result)
                 rows.store(out, value_rows, values, c.value_size, tl.trans(result))
             if c.has_errors:
@@ -120,7 +121,7 @@ def _clear(out: tensor, spans: tensor, token: tensor, c: constexpr) -> None:
 @triton.jit
 def delta_rule_recurrent(
     q: tensor, k: tensor, v: tensor, g: tensor, beta: tensor, saves: tensor, spans: tensor,
-    first: tensor, old_last: tensor, last: tensor, out: tensor, c: constexpr,
+    traced_scale: tensor, first: tensor, old_last: tensor, last: tensor, out: tensor, c: constexpr,
 ) -> None:  # fmt: skip
     """A token at a time, in float32. The log decay is natural. With a pool, further programs run `_clear`."""
     extra = tl.program_id(0) - c.sequences * c.heads * c.tiles
@@ -128,6 +129,7 @@ def delta_rule_recurrent(
         _clear(out, spans, extra, c)
         return
     span, head, values = _share(spans, c)
+    scale = scale_of(traced_scale, c)
     start = tl.load(span + _ROW) * c.tokens + tl.load(span + _START)
     state = _first_state(first, last, span, head, values, c)
 
@@ -138,7 +140,7 @@ def delta_rule_recurrent(
         state *= tl.exp(tl.load(g + row))
         error = tl.load(v + channels, mask=values < c.width, other=0.0) - tl.sum(state * key, 0)
         state += key * (tl.load(beta + row) * error)[None, :]
-        result = tl.sum(state * _key_vector(q, key_row, c), 0) * c.scale
+        result = tl.sum(state * _key_vector(q, key_row, c), 0) * scale
         tl.store(out + channels, result.to(out.dtype.element_ty), mask=values < c.width)
         if c.has_saves:
             rows.store(last, _state_rows(tl.load(saves + token), head, c), values, c.width, state)

@@ -17,6 +17,7 @@ from jaxkern._delta_rule.mosaic import prepare as one_gate
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import DECAYS, Gate, Prepared, Tokens
 from jaxkern._delta_rule.sequences import CHUNK, LOG2_E
+from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import launch, masks, roles
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.sm90 import tiles
@@ -30,7 +31,8 @@ def prepare(tokens: Tokens, beta: jax.Array) -> Prepared:
         "delta_rule_prepare_channels",
         functools.partial(_kernel, dims, tokens.scale, tokens.normalize),
         grid=(dims.rows, dims.chunks, dims.heads),
-        inputs=levels.inputs(tokens) | {"beta": beta.transpose(0, 3, 1, 2).reshape(-1, CHUNK)},
+        inputs=levels.inputs(tokens)
+        | {"scale": scale_input(tokens.scale), "beta": beta.transpose(0, 3, 1, 2).reshape(-1, CHUNK)},
         outputs={
             **one_gate.result_types(dims, dtype),
             "decayed": jax.ShapeDtypeStruct((dims.items, 3, dims.key_panels, *tiles.SHAPE), dtype),
@@ -49,7 +51,7 @@ def prepare(tokens: Tokens, beta: jax.Array) -> Prepared:
 
 
 def _kernel(
-    dims: chunks.Dims, scale: float, normalize: bool, refs: Refs, row: jax.Array, chunk: jax.Array, head: jax.Array
+    dims: chunks.Dims, scale: Scale, normalize: bool, refs: Refs, row: jax.Array, chunk: jax.Array, head: jax.Array
 ) -> None:
     item, table = dims.item(row, head, chunk), refs.table
     levels.fetch(refs, dims, row, chunk, head, 0)
@@ -62,7 +64,7 @@ def _kernel(
         beta,
         k_norm,
         k_norm * beta,
-        q_norm * scale,
+        q_norm * read_scale(scale, refs.scale),
     )
     # As for one gate, with each token's slowest channel for its decay.
     slowest = functools.reduce(jnp.maximum, [levels.wide(tile.ref).max(1) for tile in chunks.operands(refs.g_tiles)])
