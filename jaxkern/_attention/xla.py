@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
 
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges, Spans, pad_tokens, take_runs
 from jaxkern._common.masking import only
+from jaxkern._common.transforms import largest
 
 CHUNK = 256
 STRETCH = 8  # The most chunks in one.
@@ -64,23 +64,12 @@ def _hull(seen: Ranges) -> Ranges:
     return Ranges(jnp.where(seen.any, seen.low, end[..., None]).min(-1), end)
 
 
-@custom_vmap
-def _largest(x: jax.Array) -> jax.Array:
-    """Over mapped axes too: a `switch` on a mapped index would run all its branches."""
-    return x.max(initial=0)
-
-
-@_largest.def_vmap
-def _(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
-    return _largest(x), False
-
-
 def _reach_needed(seen: Ranges) -> jax.Array:
     """So that it holds each chunk's keys, and a stretch's lie within one reach on either side of its length."""
     chunks = _hull(Ranges(*(pad_tokens(x, CHUNK).reshape(len(x), -1, CHUNK) for x in seen)))
     whole = _hull(seen)
     overhang = whole.high - whole.low - seen.low.shape[1]
-    return _largest(jnp.maximum((chunks.high - chunks.low).max(1), (overhang + 1) // 2))
+    return largest(jnp.maximum((chunks.high - chunks.low).max(1), (overhang + 1) // 2))
 
 
 def _with_sinks(out: jax.Array, lse: jax.Array, sinks: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -62,6 +62,20 @@ def vary_like[T](tree: T, like: Any) -> T:
     return jax.tree.map(cast, tree)
 
 
+@custom_vmap
+def largest(x: jax.Array) -> jax.Array:
+    """The greatest of some integers and zero, over mapped axes too. For choosing a branch.
+
+    A `cond` on a mapped index runs all its branches, and has no transpose if it is inside a `custom_jvp` rule.
+    """
+    return x.max(initial=0)
+
+
+@largest.def_vmap
+def _(size: int, mapped: Any, x: jax.Array) -> tuple[jax.Array, bool]:
+    return largest(x), False
+
+
 def portable(f: Form, layout: Layout, *args: Any) -> tuple:
     """`f(*args)` for an XLA form. No custom rule is in the way, so `jvp` and higher derivatives work."""
     args = vary_like(args, args)

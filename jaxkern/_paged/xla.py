@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._common import promotion
-from jaxkern._common.transforms import vary_like
+from jaxkern._common.transforms import largest, vary_like
 from jaxkern._paged import pools
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.formats.rotation import rotate
@@ -135,9 +135,11 @@ def _attend_tiles(
         out = out * shrink[..., None] + product("ithgj,ijhd->ithgd", weights.astype(dtype), v)
         return out, new_peak, total * shrink + weights.sum(axis=-1), [carrier for _, carrier in reads]
 
+    longest = largest(end - first)
+
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_if_needed(state: tuple, step: jax.Array) -> tuple[Any, None]:
-        return lax.cond(jnp.any(first + step * block < end), add_block, lambda state, _: state, state, step), None
+        return lax.cond(step * block < longest, add_block, lambda state, _: state, state, step), None
 
     sinks = jnp.broadcast_to(sinks.reshape(len(q), 1, kv_heads, -1), grouped.shape[:-1])
     peak = lax.stop_gradient(jnp.maximum(sinks, FLOOR))

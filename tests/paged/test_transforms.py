@@ -54,6 +54,12 @@ def test_grad_of_vmap_over_a_shared_pool(implementation):
     compare(lambda f: grad(saving(mapped(0, 3)(f))), implementation, arguments(p))
 
 
+@pytest.mark.parametrize("recomputed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_xla_form_has_a_gradient_of_vmap_over_lengths_that_skip_different_blocks(recomputed):
+    p = problem(2, [300, 9], heads=(2, 1), dim=8, sinks=True)
+    compare(lambda f: grad((saving if recomputed else lambda f: f)(mapped(4, 5)(f))), "xla", arguments(p))
+
+
 @pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize(
