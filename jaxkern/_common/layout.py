@@ -81,10 +81,25 @@ def _mesh(args: Args) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def _under_sharded_vmap(mesh: AbstractMesh) -> bool:
+    """Whether a `vmap` over an explicitly sharded axis is in force. JAX shows it only in how `shard_map` behaves."""
+    left: list[str] = []
+    probe = lambda: left.extend(jax.sharding.get_abstract_mesh().explicit_axes)
+    try:
+        jax.eval_shape(jax.shard_map(probe, mesh=mesh, in_specs=(), out_specs=None))
+    except ValueError:  # No axis is left for it.
+        return True
+    return bool(left)
+
+
 def auto_devices(*args: Any) -> int:
-    """How many devices lie along `Auto` axes. If several do, an array may be sharded in ways that its type hides."""
+    """How many devices lie along `Auto` axes. If several do, an array may be sharded in ways that its type hides.
+
+    A `vmap` over an explicit axis hides it too, so under one the explicit axes count as well.
+    """
     mesh = _mesh(args)
-    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    hidden = mesh.explicit_axes if mesh.explicit_axes and _under_sharded_vmap(mesh) else ()
+    return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *hidden))
 
 
 class _Plan:
