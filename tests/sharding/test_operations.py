@@ -165,7 +165,7 @@ CASES = {
         (0, 1),
     ),
     "fused_projections": Case(
-        lambda x, gate, up, odd: jaxkern.fused_projections(x, [Projection(gate, up), odd]),
+        lambda x, gate, up, odd, **how: jaxkern.fused_projections(x, [Projection(gate, up), odd], **how),
         lambda d: (d(2, 2, 256), d(64, 256), d(64, 256), int4(d(24, 256))),
         (ROWS, P("model"), P("model"), P()),
         (0, 1, 2),
