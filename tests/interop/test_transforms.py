@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxkern import QuantizedWeight
-from tests.helpers import assert_close, limit, on_gpu
+from tests.helpers import assert_close, limit, on_gpu, upcast
 from tests.sharding.test_operations import CASES, arguments, with_gradients
 
 NAMES = [name for name, case in CASES.items() if case.has_kernel]
@@ -65,7 +65,7 @@ def transformed(name, seed, implementation, *, plain):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stack_of_transforms_matches_plain_loops(implementation, name, seed):
     args = arguments(CASES[name], "bfloat16")
-    wide = unless_packed(lambda x: x.astype("float32") if x.dtype == jnp.bfloat16 else x, args)
+    wide = unless_packed(upcast, args)
     if implementation == "xla":
         args = wide
     got = transformed(name, seed, implementation, plain=False)(*args)

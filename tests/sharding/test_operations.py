@@ -223,13 +223,21 @@ def with_gradients(case):
     return jax.grad(loss, case.moved, has_aux=True) if case.moved else case.f
 
 
-def check_values(case, **options):
-    args, f = arguments(case, "float32"), jax.jit(with_gradients(case))
-    placed = place(jax.device_put, case, args, jax.devices("cpu"), **options)
+def check_placed(f, args, placed):
+    """Holds `f` on the mesh to its results on one device, and returns its HLO."""
     with jax.default_device(jax.devices("cpu")[0]):
-        compiled = f.lower(*placed).compile()
-        assert_close(compiled(*placed), f(*args), 1e-4)
+        compiled = jax.jit(f).lower(*placed).compile()
+        assert_close(compiled(*placed), jax.jit(f)(*args), 1e-4)
     return compiled.as_text()
+
+
+def check_values(case, **options):
+    args = arguments(case, "float32")
+    return check_placed(with_gradients(case), args, place(jax.device_put, case, args, jax.devices("cpu"), **options))
+
+
+def gathers(hlo):
+    return re.findall("all-gather|all-to-all|collective-permute", hlo)
 
 
 def compile_for_h100s(case, **options):
@@ -241,7 +249,7 @@ def compile_for_h100s(case, **options):
 
 @pytest.mark.parametrize("name", cases(CASES, quick=("matmul_of_sharded_heads",)))
 def test_the_xla_forms_match_and_gather_nothing(name):
-    assert not re.findall("all-gather|all-to-all|collective-permute", check_values(CASES[name]))
+    assert not gathers(check_values(CASES[name]))
 
 
 @pytest.mark.offline

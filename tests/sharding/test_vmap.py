@@ -1,7 +1,6 @@
 """Every operation under a `vmap` over an explicitly sharded axis, which JAX keeps out of `shard_map`'s reach."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import offline
-from tests.helpers import assert_close
-from tests.sharding.test_operations import CASES, arguments, cases, with_gradients
+from tests.sharding.test_operations import CASES, arguments, cases, check_placed, gathers, with_gradients
 
 NAMES = [name for name in CASES if name != "matmul_of_sharded_heads"]  # Explicit axes refuse that one.
 MESHES = {"alone": {"data": 2}, "beside_heads": {"data": 2, "model": 2}}
@@ -41,10 +39,7 @@ def place(put, case, args, axes, sizes, devices):
 def test_the_xla_forms_match_and_gather_nothing(name, mesh):
     f, args, axes = mapped(CASES[name], "float32")
     placed = place(jax.device_put, CASES[name], args, axes, MESHES[mesh], jax.devices("cpu"))
-    with jax.default_device(jax.devices("cpu")[0]):
-        compiled = jax.jit(f).lower(*placed).compile()
-        assert_close(compiled(*placed), jax.jit(f)(*args), 1e-4)
-    assert not re.findall("all-gather|all-to-all|collective-permute", compiled.as_text())
+    assert not gathers(check_placed(f, args, placed))
 
 
 @pytest.mark.offline
