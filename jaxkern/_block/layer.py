@@ -15,11 +15,13 @@ from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.layout import Layout, auto_devices, shard_count
-from jaxkern._common.masking import only
+from jaxkern._common.masking import covered, for_gradients, only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
+from jaxkern._delta_rule.sequences import extents
 from jaxkern._weights.api import fused_projections, quantized_matmul
 from jaxkern._weights.lora import AnyWeight, LoraWeight
+from jaxkern._weights.mosaic import staging
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
@@ -56,11 +58,15 @@ def convolutions(tree: Params | State) -> Parts:
     return tree.q_conv, tree.k_conv, tree.v_conv
 
 
-def _project(options: Options, params: Params, x: Array) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
+def _project(
+    options: Options, params: Params, x: Array, norm: Array | None = None
+) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
     """Z, and the arguments that the convolution and the gates start with."""
     gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
-    *flat, a, b = fused_projections(x, [*weights, *gates], implementation=options.projections)
+    *flat, a, b = fused_projections(
+        x, [*weights, *gates], input_norm=norm, eps=params.eps, implementation=options.projections
+    )
     taps = convolutions(params)
     *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
     return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
@@ -80,12 +86,17 @@ def _sum_over_heads(options: Options, out: Array, weight: AnyWeight) -> Array:
     return transforms.portable(adapted, _SHARDED_LORA_OUT, out, weight.base, weight.a, weight.b)[0]
 
 
-def _finish(options: Options, params: Params, x: Array, out: Array, z: Array, live: Array | None = None) -> Array:
-    """Steps 6 and 7. `x` counts as zero where it is not `live`."""
-    *lead, heads, size = out.shape
-    eps = params.eps if params.out_eps is None else params.out_eps
-    out, weight = forms.gated_norm(options.mixing, eps, params.output_gate, out, z, params.out_norm), params.out_proj
+def _finish(
+    options: Options, params: Params, x: Array, out: Array, z: Array, live: Array | None = None, *, raw_z: bool = False
+) -> Array:
+    """Steps 6 and 7. `x` counts as zero where it is not `live`. There `out` is zero, and so is `z` unless `raw_z`."""
+    (*lead, heads, size), weight = out.shape, params.out_proj
     sharded, base = shard_count(out, -2) > 1, weight.base if isinstance(weight, LoraWeight) else weight
+    in_kernel = options.residual and math.prod(lead) <= _few_rows(base) and auto_devices(out, weight) == 1
+    if raw_z and live is not None and (sharded or not in_kernel):
+        x, z, live = only(live, x), only(live, z), None
+    eps = params.eps if params.out_eps is None else params.out_eps
+    out = forms.gated_norm(options.mixing, eps, params.output_gate, out, z, params.out_norm)
     if sharded and (params.tiled_out or isinstance(base, QuantizedWeight)):
         raise ValueError("params.out_proj is quantised or tiled; with sharded heads it should be a plain dense array")
     if params.tiled_out:
@@ -94,9 +105,10 @@ def _finish(options: Options, params: Params, x: Array, out: Array, z: Array, li
     out = out.reshape(*lead, heads * size)
     if sharded:
         y = _sum_over_heads(options, out, weight)
-    elif options.residual and math.prod(lead) <= _few_rows(base) and auto_devices(out, weight) == 1:
-        x = x if live is None else only(live, x)
-        return fused_projections(out, [Projection(weight).residual(x)], implementation=options.projections)[0][0]
+    elif in_kernel:
+        epilogue, operands = ("residual", (x,)) if live is None else ("live_residual", (x, live.astype(jnp.float32)))
+        projection = Projection(weight, epilogue=epilogue, operands=operands)
+        return fused_projections(out, [projection], implementation=options.projections)[0][0]
     else:  # With many rows, XLA adds `x` inside the product. On `Auto` axes, a bare one can be split by heads.
         y = quantized_matmul(out, weight, implementation=options.projections)
     if not options.residual:
@@ -159,8 +171,15 @@ def ragged(
     options: Options, longest: int, params: Params, x: Array, pool: State, indices: tuple
 ) -> tuple[Array, State]:
     choice, (cu_seqlens, read_slots, slots, save_slots) = options.mixing, indices
-    x, normed = forms.norm_live(choice, params.eps, longest, len(pool.delta), x, params.input_norm, cu_seqlens, slots)
-    z, inputs = _project(options, params, normed)
+    count, live = len(pool.delta), None
+    if choice.implementation == "mosaic" and len(x) <= staging.MAX_ROWS and x.dtype == jnp.bfloat16:
+        # The projections' kernel takes the norm. Padding stays in its own rows, and the last kernel clears those.
+        live = covered(len(x), *extents(len(x), count, cu_seqlens, slots))
+        x = for_gradients(live, x)
+        z, inputs = _project(options, params, x, params.input_norm)
+    else:
+        x, normed = forms.norm_live(choice, params.eps, longest, count, x, params.input_norm, cu_seqlens, slots)
+        z, inputs = _project(options, params, normed)
     (q, k, v), (g, beta), history = forms.mix_pool(
         choice, params.max_beta, longest, *inputs, convolutions(pool), indices
     )
@@ -173,4 +192,4 @@ def ragged(
         implementation=options.delta_rule,
     )
     q_conv, k_conv, v_conv = history
-    return _finish(options, params, x, out, z), State(q_conv, k_conv, v_conv, delta)
+    return _finish(options, params, x, out, z, live, raw_z=True), State(q_conv, k_conv, v_conv, delta)

@@ -9,6 +9,8 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._gpu.sm90 import chain
+
 type Refs = types.SimpleNamespace
 
 SHARED_BYTES = 227 * 1024  # The most that a block can have.
@@ -24,7 +26,8 @@ def launch(
     scratch: Mapping[str, Any] = types.MappingProxyType({}),
     reduction_bytes: int = 0,
     warpgroups: int = 1,
-    approx_math: bool = True,
+    chained: bool = False,
+    prefetch: Callable[..., None] | None = None,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, *position)` at each position of the grid, and returns the outputs by name.
 
@@ -32,6 +35,9 @@ def launch(
     is flattened, last axis fastest, so no axis is limited to 65,535. Pallas adds no barriers of its own: a warp sees
     another's writes to shared memory only after `commit_smem` or a barrier. A sum across warps needs
     `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup.
+
+    A `chained` kernel may start beside the one before it, as `chain` describes. `prefetch` takes the arguments of
+    `body`, and runs before the wait.
     """
     groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
@@ -39,7 +45,12 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         named = dict(zip([*given, *wanted, *allocated], refs, strict=True))
-        body(types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid))
+        arguments = types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid)
+        if chained and chain.is_on():
+            if prefetch is not None:
+                prefetch(*arguments)
+            chain.join(long=prefetch is not None)
+        body(*arguments)
 
     results = plgpu.kernel(
         kernel,
@@ -51,7 +62,7 @@ def launch(
         thread_name=None if reduction_bytes else "warpgroup",
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
-            approx_math=approx_math,
+            approx_math=True,
             unsafe_no_auto_barriers=True,
             reduction_scratch_bytes=reduction_bytes,
             lowering_semantics=plgpu.LoweringSemantics.Lane,

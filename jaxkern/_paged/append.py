@@ -61,6 +61,9 @@ def _choose(implementation: dispatch.Implementation | None, cache: PagedKVCache,
 @functools.partial(jax.jit, static_argnames="choice")
 def _append(cache: PagedKVCache, new: tuple, slots: jax.Array, choice: dispatch.Choice) -> PagedKVCache:
     def scatter(pools: list[Pages], new: list[jax.Array], slots: jax.Array) -> tuple:
+        if slots.size == 1:  # XLA would make a lone write a select and an update, which is one launch more.
+            new = [jnp.broadcast_to(x.reshape(x.shape[-2:]), (2, *x.shape[-2:])) for x in new]
+            slots = jnp.pad(slots.reshape(1), (0, 1), constant_values=-1)
         wanted, where = inside(slots, cache.num_pages * cache.page_size), divmod(slots, cache.page_size)
         write = lambda pool, x: pool.write(x, wanted, *where) if is_packed(pool) else put(pool, x, wanted, *where)
         return (tuple(map(write, pools, new)),)

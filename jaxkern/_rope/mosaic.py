@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -82,7 +83,7 @@ def norm_rope(
         grid=(q_blocks + k_blocks,),
         inputs=dict(q=q, k=k, positions=positions, inv_freq=inv_freq, q_weight=q_weight, k_weight=k_weight),
         outputs={"new_q": jax.ShapeDtypeStruct(q.shape, q.dtype), "new_k": jax.ShapeDtypeStruct(k.shape, k.dtype)},
-        approx_math=False,  # The fast sine is only good for small angles.
+        chained=True,
     )
     return results["new_q"], results["new_k"]
 
@@ -164,7 +165,7 @@ class _Run:
             signed = [jnp.where(channel < half, -freq, freq) for freq in freqs]
         section = options.mrope_section
         turning = [positions[0] if section is None else mrope_position(section, first + i, positions) for i in offsets]
-        angles = lanes.stack(turning) * lanes.stack(signed)
+        angles = _within_a_turn(lanes.stack(turning) * lanes.stack(signed))
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         if options.attention_factor != 1:
             factor = jnp.where(rotated, lanes.full(options.attention_factor, jnp.float32), lanes.full(1, jnp.float32))
@@ -176,6 +177,19 @@ class _Run:
             return cls(channel, partner, cos * own, sin * _swap_neighbours(own))
         other = lanes.stack(lane_floats.load(w_ref, (partner, zero, 0), width, rotated))
         return cls(channel, partner, cos * own, sin * other)
+
+
+def _within_a_turn(angles: jax.Array) -> jax.Array:
+    """The same angles in [−π, π], where the hardware's sine is good to 5e-7.
+
+    The precise sine has a long branch for large angles, and a decode step would spend microseconds fetching its code.
+    """
+    high = float(np.float32(math.tau))
+    for _ in range(2):  # float32 cannot count a large angle's turns exactly, so the first round may leave a few.
+        turns = jnp.round(angles * (1 / math.tau))
+        for part in (high, math.tau - high):
+            angles = lanes.fused_multiply_add(turns, lanes.full(-part, jnp.float32), angles)
+    return angles
 
 
 def _swap_neighbours(x: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ class ProjectionConfig:
         max_few_rows: up to how many rows of `x` take the kernel that fuses projections into one launch.
         slabs: how many tiles of 16 rows of a quantised weight (1 or 2) a block of that kernel takes.
         warpgroups: over how many warpgroups (1 or 2) a block splits K. Neither this nor `slabs` changes a bit.
-        prologue: whether that kernel applies an input norm or gate itself, where it can. By default XLA does.
+        prologue: whether that kernel applies an input norm or gate itself, where it can. `False` leaves them to XLA.
     """
 
     max_few_rows: int | None = None

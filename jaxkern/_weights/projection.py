@@ -18,6 +18,7 @@ OPERANDS: dict[str | None, dict[str, str]] = {
     "sigmoid": {},
     "decay_gate": {"a": "N", "dt": "N"},
     "residual": {"hidden": "B N"},
+    "live_residual": {"hidden": "B N", "live": "B 1"},  # For the library's own use. It zeroes the rows of padding.
     "shared_expert": {"hidden": "B N", "moe": "B N", "gate": "B 1"},
 }
 
@@ -83,7 +84,7 @@ def result_count(projection: Projection) -> int:
 
 def is_linear(projection: Projection) -> bool:
     """Whether its gradients can do without its products."""
-    return projection.up is None and projection.epilogue in (None, "residual")
+    return projection.up is None and projection.epilogue in (None, "residual", "live_residual")
 
 
 def product_dtype(projection: Projection, x_dtype: DTypeLike) -> DTypeLike:
@@ -112,6 +113,9 @@ def finish(
             return [a * softplus(y + dt)]
         case "residual":
             return [operands[0] + y, y]
+        case "live_residual":
+            hidden, live = operands
+            return [jnp.where(live > 0, hidden + y, 0.0), y]
         case "shared_expert":
             hidden, moe, gate = operands
             term = moe + gate * y

@@ -93,7 +93,8 @@ def test_a_step_in_a_pool_takes_six_launches_and_copies_nothing(batch, format):
     program.assert_clean(0 if batch <= 8 else 64)  # With 16 rows a pass, the projections spill a few registers.
     program.assert_in_place(pool)
     assert program.temp_bytes < pool.q_conv.size * 2
-    assert _all_launches(program) == program.launches == 6
+    assert _all_launches(program) == 6
+    assert program.launches == 6 - (batch == 1)  # There the norm has no launch, and XLA makes the mask of padding.
 
 
 @pytest.mark.offline
@@ -105,7 +106,7 @@ def test_an_adapter_leaves_its_base_on_the_packed_kernels():
     indices = offline.array(2, dtype="int32"), offline.array(1, dtype="int32")
     step = functools.partial(ragged_gated_delta_net, max_seqlen=1)
     program = offline.compile(step, p, offline.array(1, 2048), pool, *indices, donate_argnums=2)
-    assert program.launches == 6 and program.temp_bytes < p.q_proj.base.nbytes
+    assert program.launches == 5 and program.temp_bytes < p.q_proj.base.nbytes
 
 
 @pytest.mark.offline

@@ -11,7 +11,7 @@ import pytest
 from jaxkern import GatedDeltaNetState, ragged_gated_delta_net
 from jaxkern._weights import samples
 from tests.block import cases
-from tests.helpers import assert_close, assert_same_bits, limit
+from tests.helpers import assert_close, assert_same_bits, limit, on_gpu
 
 BATCHES = {
     "decode": dict(lengths=[1, 0, 1, 1], slots=[3, 2, -1, 0], read_slots=[3, 2, 1, -1], max_seqlen=1),
@@ -51,6 +51,13 @@ def _check(implementation, sizes, dtype, batch, format=None, gates=None, delta_d
 @pytest.mark.slow
 def test_decode(implementation):
     _check(implementation, *cases.setting(implementation), BATCHES["decode"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("residual", [True, False])
+def test_a_few_tokens_are_normalised_inside_the_projections(kernels, residual):
+    batch = dict(lengths=[1, 0, 1], slots=[-1, 2, 3], max_seqlen=1)
+    _check("mosaic", *cases.setting("mosaic"), batch, residual=residual)
 
 
 @pytest.mark.sweep
@@ -102,10 +109,10 @@ def test_vmap_over_pools(implementation):
 
 @pytest.mark.slow
 @pytest.mark.sweep
-@pytest.mark.parametrize("length", [3, pytest.param(20, marks=pytest.mark.gpu)], ids=["step", "prefill"])
-def test_gradients_that_padding_does_not_reach(implementation, length):
+@pytest.mark.parametrize("lengths", [[2, 0], [3, 2], on_gpu([20, 2])], ids=["few", "step", "prefill"])
+def test_gradients_that_padding_does_not_reach(implementation, lengths):
     sizes, dtype = cases.setting(implementation)
-    (p, x, pool), indices, _, dead = _batch(sizes, dtype, lengths=[length, 2], slots=[1, -1])
+    (p, x, pool), indices, _, dead = _batch(sizes, dtype, lengths=lengths, slots=[1, -1])
 
     def on_slot_1(f):
         def run(p, x, first):

@@ -10,7 +10,7 @@ import pytest
 from jaxkern import qwen
 from jaxkern.qwen import generation
 from tests import offline
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_same_bits
 from tests.qwen import cases
 
 DENSE = cases.KERNEL_SIZES | {"model_type": "qwen3_5", "intermediate_size": 512, "tie_word_embeddings": True}
@@ -45,6 +45,23 @@ def test_prefill_then_decode_with_packed_weights():
         return first, step(state, TOKENS[1, :2], np.arange(3), kv_lens=lengths + 1, max_seqlen=1, **options)[0]
 
     assert_as_close_as_xla(f, qwen.init(jax.random.key(0), MIXED, weight_format="Q4_K"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("config", "format"), [(DENSE, None), (MIXED, "Q4_K")])
+def test_200_steps_give_the_same_bits_with_and_without_cuda_graphs_and_overlap(set_overlap, config, format):
+    model = qwen.init(jax.random.key(0), config, weight_format=format)
+    indices = np.arange(2), np.arange(1), np.arange(4)[None]
+    step = lambda model, state, token, length: qwen.step(model, state, token, *indices, length, max_seqlen=1)
+
+    def run(overlap, **options):
+        set_overlap(overlap)
+        compiled, state = jax.jit(step, donate_argnums=1, compiler_options=options), qwen.State.create(model, 1, 4)
+        for n, token in enumerate(TOKENS[0]):
+            logits, state = compiled(model, state, token[None], np.array([n + 1]))
+            yield logits
+
+    assert_same_bits(list(run(True)), list(run(False, xla_gpu_enable_command_buffer="")))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import pytest
 import jaxkern
 from jaxkern import qwen
 from jaxkern._gpu import launch
+from jaxkern._gpu.sm90 import chain
 from tests import offline
 from tests.qwen import cases
 
@@ -55,14 +56,25 @@ def test_prefill_holds_one_layer_at_a_time():
 
 
 @pytest.mark.offline
-def test_decode_launches_with_prologues(monkeypatch):
-    """Outside the delta-rule blocks, a layer's norms and gate are then in its projections."""
-    fused = functools.partial(jaxkern.fused_projections, config=jaxkern.ProjectionConfig(prologue=True))
-    monkeypatch.setattr(jaxkern, "fused_projections", fused)
+def test_decode_launches():
+    """A layer's norms and gate are in its projections. A delta-rule layer takes 7 launches, and attention 10."""
     hlo = compile_step(shapes("0.8B", 4), 1).hlo
     launches = re.findall(r" (?:fusion|custom-call|copy)\(.*", hlo[hlo.index("ENTRY") :])
-    assert len(launches) <= 4 * 9 + 10
+    assert sum("AllocateBuffer" not in line for line in launches) <= 3 * 7 + 10 + 7
     assert sum("few_row_projections" in line for line in launches) == 4 * 4 + 1
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from JAX 0.12 on")
+def test_every_kernel_of_a_step_can_start_early(set_overlap, monkeypatch):
+    joins, real = [], chain.join
+    monkeypatch.setattr(chain, "join", lambda long: joins.append(long) or real(long))
+    set_overlap(True)
+    program = compile_step(shapes("0.8B", 4), 1)
+    program.assert_clean()
+    assert len(joins) == len(program.kernels)
+    assert sum(joins) == sum("few_row" in kernel.name for kernel in program.kernels)
 
 
 def test_kernels_are_traced_once_whatever_the_depth(monkeypatch):

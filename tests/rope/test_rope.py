@@ -73,6 +73,15 @@ def test_late_positions_match_float64_to_bfloat16_rounding(implementation):
         np.testing.assert_allclose(np.asarray(x, np.float64), want, rtol=2**-8, atol=2**-12 * np.abs(want).max())
 
 
+def test_the_largest_angles_lose_nothing(implementation):
+    """Frequencies that are powers of two make every angle exact in float32."""
+    positions, inv_freq = np.array([2**24 - 1, 2**31 - 128, -(2**31), 10**6], np.int32), np.float32([1, 1 / 2])
+    q = np.tile(np.float16([1, 1, 0, 0]), (4, 1, 1))
+    got, _ = qk_norm_rope(q, q, positions, inv_freq=inv_freq, implementation=implementation)
+    angles = positions[:, None].astype(np.float64) * inv_freq
+    np.testing.assert_allclose(got[:, 0], np.concatenate([np.cos(angles), np.sin(angles)], 1), atol=3e-4)
+
+
 def test_float32_and_an_odd_number_of_pairs():
     args = inputs((2, 3), (2, 1), 7, "float32")
     assert_close(qk_norm_rope(*args, rotary_dim=6, implementation="xla"), in_float64(*args, rotary_dim=6), 2e-5)

@@ -100,6 +100,18 @@ def test_one_block_makes_several_tiles(kernels, monkeypatch, format, rows, n, k,
     check_tiling(format, rows, n, k, route.Tiling(64, consumers), result=result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["Q4_K", "bfloat16"])
+def test_a_kernel_that_starts_early_and_prefetches(kernels, set_overlap, format):
+    set_overlap(True)
+    check("mosaic", format, 1, 40, 512)
+
+
+@pytest.mark.slow
+def test_blocks_split_k(kernels):
+    check_tiling("INT4_ZP", 20, 72, 960, route.Tiling(64, 1, splits=2))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "tiling", "rows", "n", "k", "dtype", "result"),
@@ -107,6 +119,8 @@ def test_one_block_makes_several_tiles(kernels, monkeypatch, format, rows, n, k,
         ("Q3_K", (256, 2), 1300, 4104, 1280, "float16", None),
         ("Q4_K", (192, 2), 1001, 4099, 768, "bfloat16", "float32"),
         ("Q5_K", (128, 2), 700, 4104, 512, "bfloat16", None),
+        ("Q4_K", (64, 2, 4), 61, 4099, 3072, "bfloat16", "float32"),
+        ("Q8_0", (128, 1, 3), 130, 520, 1312, "float16", None),
         ("Q6_K", (64, 2), 3, 8, 256, "float16", None),
         ("Q8_0", (256, 2), 600, 520, 10944, "bfloat16", None),
         ("FP8", (256, 1), 5, 1, 32, "float16", "float32"),

@@ -124,7 +124,7 @@ def test_the_kernel_maps_over_norms(kernels):
 
 @pytest.mark.parametrize(
     ("rows", "dtype", "prologue", "in_xla"),
-    [(4, "bfloat16", True, 0), (4, "bfloat16", None, 1), (5, "bfloat16", True, 1), (1, "float16", True, 1)],
+    [(4, "bfloat16", None, 0), (4, "bfloat16", False, 1), (5, "bfloat16", None, 1), (1, "float16", True, 1)],
 )
 def test_explain_says_where_it_runs(rows, dtype, prologue, in_xla):
     args = *inputs(rows, 64, dtype=dtype), [weight(dtype, 16, 64)[0]]

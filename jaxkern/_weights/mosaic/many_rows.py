@@ -9,6 +9,8 @@ A block stays on its SM and makes one tile of y after another:
 
 The weight is the narrow side of a tile because it is unpacked again for every tile of rows: with 256 rows, that hides
 behind the products. Scales are few, and each thread reads its own from global memory a block ahead.
+
+Where the tiles are too few for the SMs, K is split. Each block then has one part of one tile, and XLA adds the parts.
 """
 
 import dataclasses
@@ -26,6 +28,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._common import device
 from jaxkern._gpu import fragments, lanes, launch, roles, smem
+from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma, windows
 from jaxkern._gpu.sm90.wgmma import Pending, Tile, Words
@@ -47,6 +50,7 @@ class _Work:
     tiling: Tiling
     weight: QuantizedWeight
     grid: tuple[int, int]
+    split: jax.Array | None = None  # In a kernel that splits K: the block's part.
 
     @property
     def workers(self) -> int:
@@ -54,7 +58,11 @@ class _Work:
 
     @property
     def blocks(self) -> int:
-        return pl.cdiv(self.weight.shape[1], BLOCK)
+        return pl.cdiv(self.weight.shape[1], BLOCK) // self.tiling.splits
+
+    def block(self, n: jax.Array | int) -> jax.Array | int:
+        """The `n`th block of columns in the part."""
+        return n if self.split is None else self.split * self.blocks + n
 
     def turns(self, worker: jax.Array) -> jax.Array:
         return launch.divide(math.prod(self.grid) - worker + self.workers - 1, self.workers)[0]
@@ -70,7 +78,7 @@ class _Work:
 def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Tiling) -> jax.Array:
     """`x @ weight.T` in the dtype of `x [M, K]` or in float32."""
     work, bits = _Work(tiling, weight, tiling.grid(len(x), weight.shape[0])), weight.codec.bits
-    staged = (tiling.consumers, tiling.rows // tiles.SIZE) if dtype == x.dtype else None
+    staged = (tiling.consumers, tiling.rows // tiles.SIZE) if dtype == x.dtype and tiling.splits == 1 else None
     room = launch.SHARED_BYTES - _BARRIER_BYTES - (math.prod(staged) * tiles.BYTES if staged else 0)
     x_bytes, code_bytes = tiling.rows * tiles.SIZE * x.dtype.itemsize, tiling.outputs * BLOCK * bits // 8
     code_stages = min(room // (_PARTS * x_bytes + code_bytes), _DEPTH)
@@ -78,16 +86,18 @@ def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Ti
     x_tiles = tiles.shared(x_stages, dtype=x.dtype, rows=tiling.rows)
     codes = smem.word_matrices(code_stages, tiling.outputs // TILE, bits)
 
-    def body(refs: launch.Refs, worker: jax.Array) -> None:
-        consume, produce = (functools.partial(role, work, refs, worker) for role in (_consume, _produce))
+    def body(refs: launch.Refs, split: jax.Array, worker: jax.Array) -> None:
+        own = dataclasses.replace(work, split=split if parts else None)
+        consume, produce = (functools.partial(role, own, refs, worker) for role in (_consume, _produce))
         roles.specialize(tiling.consumers, consume, produce)
 
-    return launch.launch(
+    parts = (tiling.splits,) * (tiling.splits > 1)
+    y = launch.launch(
         "many_row_product",
         body,
-        grid=(work.workers,),
+        grid=(tiling.splits, work.workers),
         inputs={"x": x, "arrays": weight.arrays},
-        outputs={"y": jax.ShapeDtypeStruct((len(x), weight.shape[0]), dtype)},
+        outputs={"y": jax.ShapeDtypeStruct((*parts, len(x), weight.shape[0]), jnp.float32 if parts else dtype)},
         scratch={
             "x_ring": Ring.allocate(x_tiles, x_stages, copies=1, consumers=tiling.consumers),
             "code_ring": Ring.allocate(codes, code_stages, copies=1, consumers=tiling.consumers),
@@ -95,6 +105,7 @@ def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Ti
         },
         warpgroups=tiling.consumers + 1,
     )["y"]
+    return functools.reduce(jnp.add, jnp.unstack(y)).astype(dtype) if parts else y
 
 
 def _produce(work: _Work, refs: launch.Refs, worker: jax.Array) -> None:
@@ -108,7 +119,7 @@ def _produce(work: _Work, refs: launch.Refs, worker: jax.Array) -> None:
 
         @pl.loop(0, work.blocks)
         def _(block: jax.Array) -> None:
-            item = turn * work.blocks + block
+            item, block = turn * work.blocks + block, jnp.int32(work.block(block))
             refs.code_ring.fill(item, refs.arrays[0].at[weight_tiles, pl.ds(block * bits, bits)])
             for part in range(_PARTS):
                 columns = pl.ds(block * BLOCK + part * tiles.SIZE, tiles.SIZE)
@@ -127,7 +138,7 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         # Tiles past the end repeat the last one's scales, and their results are dropped.
         tile = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
         tile = jnp.minimum(tile, refs.arrays[0].shape[0] - 1)
-        at = Cursor(tile, lanes.full(block, jnp.int32), lane, columns, columns % BLOCK > 0, for_wgmma=True)
+        at = Cursor(tile, lanes.full(work.block(block), jnp.int32), lane, columns, columns % BLOCK > 0, for_wgmma=True)
         return codec.fetch_scales(refs.arrays, at)
 
     def one_tile(turn: jax.Array, scales: Any) -> Any:
@@ -155,25 +166,26 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         scales, sums = lax.fori_loop(0, work.blocks, one_block, (scales, zeros))
         (sums,) = wgmma.finish(sums)
         x_ring.release((turn + 1) * work.blocks * _PARTS - 1)
-        _store(refs, consumer, sums, row, output + consumer * tiles.SIZE)
+        y = refs.y if work.split is None else refs.y.at[work.split]
+        _store(y, refs.staged, consumer, sums, row, output + consumer * tiles.SIZE)
         return scales
 
     lax.fori_loop(0, work.turns(worker), one_tile, fetch_scales(work.corner(worker, 0)[1], 0))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _store(refs: launch.Refs, consumer: jax.Array, sums: jax.Array, row: jax.Array, output: jax.Array) -> None:
+def _store(y: Ref, staging: Ref, consumer: jax.Array, sums: jax.Array, row: jax.Array, output: jax.Array) -> None:
     """Writes the transpose of `sums` at `(row, output)` of y, less what overhangs it."""
     pieces = [(row + n, sums[:, n : n + tiles.SIZE]) for n in range(0, sums.shape[1], tiles.SIZE)]
-    if refs.staged is None:  # Eight threads hold 32 adjacent bytes of float32, a whole sector.
+    if staging is None:  # Eight threads hold 32 adjacent bytes of float32, a whole sector.
         for first, piece in pieces:
-            windows.store(refs.y, windows.Tile(transposed=True), first, output, piece)
+            windows.store(y, windows.Tile(transposed=True), first, output, piece)
         return
-    staged = refs.staged.at[consumer]
+    staged = staging.at[consumer]
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     roles.synchronize()
     for n, (_, piece) in enumerate(pieces):
         tiles.store(staged.at[n], piece, transposed=True)
     plgpu.commit_smem()
     for n, (first, _) in enumerate(pieces):
-        plgpu.copy_smem_to_gmem(staged.at[n], refs.y.at[pl.ds(first, tiles.SIZE), pl.ds(output, tiles.SIZE)])
+        plgpu.copy_smem_to_gmem(staged.at[n], y.at[pl.ds(first, tiles.SIZE), pl.ds(output, tiles.SIZE)])

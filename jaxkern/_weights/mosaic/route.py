@@ -4,6 +4,7 @@ The one with the least estimated time wins. Times are in microseconds, fitted to
 """
 
 import dataclasses
+import itertools
 import math
 
 import jax
@@ -22,10 +23,11 @@ from jaxkern._weights.weight import QuantizedWeight, Weight
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """The tile of y that a block of the many-row kernel makes at a time."""
+    """The tile of y that a block of the many-row kernel makes at a time, from one of `splits` equal parts of K."""
 
     rows: int
     consumers: int
+    splits: int = 1
 
     @property
     def outputs(self) -> int:
@@ -46,9 +48,11 @@ _BLOCK_TIMES = {
     Tiling(256, 2): 2.6,
 }
 _START = 3.5  # Of any kernel: filling and draining its pipeline.
+_SPLITS = 2, 3, 4, 6, 8
 _PASS_ROWS = PANEL * MAX_PANELS
 _MAX_DECODE_ROWS = 96
 _MAX_CACHED_ROWS = 256  # Beyond, each tile of a narrow weight reads x from L2, not from L1.
+_MAX_CACHED_COLUMNS = 8192  # Beyond, L1 does not hold even one pass's rows.
 # A dense weight needs no unpacking, so XLA is worth a launch of its own as soon as the weight is not tiny.
 _SMALL_DENSE = 2**20
 
@@ -62,7 +66,7 @@ def has_few_rows(x: jax.Array, projection: Projection, config: ProjectionConfig)
         return rows <= (_MAX_DECODE_ROWS if outputs * columns <= _SMALL_DENSE else _PASS_ROWS)
     if rows <= _PASS_ROWS:
         return True
-    per_weight = 0.17e-6 if rows <= _MAX_CACHED_ROWS else 0.5e-6
+    per_weight = 0.5e-6 if rows > _MAX_CACHED_ROWS else 0.17e-6 if columns <= _MAX_CACHED_COLUMNS else 0.27e-6
     few = len(weights) * pl.cdiv(rows, _PASS_ROWS) * max(outputs, TILE) * columns * per_weight
     few += _START * (rows > _MAX_DECODE_ROWS)  # In a decoding step, the launch is likely shared.
     dtype = product_dtype(projection, x.dtype)
@@ -100,4 +104,21 @@ def _times(x: jax.Array, weight: Weight, dtype: DTypeLike) -> dict[Tiling | None
             times[tile] = _START + waves * pl.cdiv(columns, BLOCK) * block_time + wide * result_bytes / 2e6
         if wide:
             del times[Tiling(256, 2)]  # Its registers have no room for the stores' addresses.
+        times |= _split_times(rows, outputs, pl.cdiv(columns, BLOCK), own_launch=not wide)
+    return times
+
+
+def _split_times(rows: int, outputs: int, blocks: int, own_launch: bool) -> dict[Tiling | None, float]:
+    """For a product whose tiles are too few to fill the GPU. XLA adds the parts up, in the epilogue if there is one."""
+    times: dict[Tiling | None, float] = {}
+    for (tile, block_time), splits in itertools.product(_BLOCK_TIMES.items(), _SPLITS):
+        if (
+            tile.rows <= 128
+            and blocks % splits == 0
+            and splits * math.prod(tile.grid(rows, outputs)) <= device.sm_count()
+        ):
+            parts = splits * rows * outputs * 4 / 1.5e6
+            times[dataclasses.replace(tile, splits=splits)] = (
+                _START * (1 + own_launch) + blocks // splits * block_time + parts
+            )
     return times

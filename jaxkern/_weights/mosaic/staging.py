@@ -32,8 +32,8 @@ _OWN = SPAN // lanes.THREADS  # A thread's columns in a turn.
 
 def obstacle(x: jax.Array, prologue: Prologue, config: ProjectionConfig) -> str | None:
     """Why the kernel does not apply it."""
-    if not config.prologue:
-        return "the kernel applies them only with ProjectionConfig(prologue=True)"
+    if config.prologue is False:
+        return "the config has prologue=False"
     if len(x) > MAX_ROWS:
         return f"the kernel applies it to at most {MAX_ROWS} rows"
     if prologue.norm is not None and x.dtype != jnp.bfloat16:
