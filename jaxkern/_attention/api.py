@@ -15,7 +15,7 @@ from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale
 from jaxkern._flash.softmax import LOG2_E
 
@@ -110,11 +110,11 @@ def attention(
     )
     return_lse = checks.flag("return_lse", return_lse)
     if mask is None and bias is None:
-        out, lse = dense(inputs, choice=forms.choose("attention", implementation, inputs), options=options)
+        out, lse = dense(inputs, choice=forms.choose("attention", implementation, inputs, dense=True), options=options)
     else:
         mask, bias = pairs.checked(shapes, mask, bias)
         obstacle = "the kernels take no mask or bias, only causal, window, segment_ids and kv_lens"
-        forms.choose("attention", implementation, inputs, obstacle)
+        forms.choose("attention", implementation, inputs, obstacle, dense=True)
         out, lse = _with_pairs(inputs, mask, bias, options=options)
     return (out, lse) if return_lse else out
 
@@ -139,6 +139,7 @@ def dense(inputs: Inputs, *, choice: dispatch.Choice, options: Options) -> tuple
         portable=lambda x, scale: xla.attend(x.q, x.k, x.v, *options.on(x, scale), skip=skip),
         forward=lambda x, scale: launch.attend(choice, x.q, x.k, x.v, *options.on(x, scale)),
         backward=backward,
+        dense=True,
     )
 
 

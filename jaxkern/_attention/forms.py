@@ -12,7 +12,7 @@ from jaxkern._attention import heads, xla
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, transforms, triton_support
 from jaxkern._common.layout import Layout
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale, checked_scale, scale_input, split_scale
 
 ATTENTION_RESIDUALS = "attention_residuals"
@@ -72,13 +72,15 @@ class Inputs(NamedTuple):
         return Spans.of(self.q, self.k, self.segment_ids, self.kv_lens, causal, window)
 
 
-def choose(operation: str, implementation: Any, inputs: Inputs, obstacle: str | None = None) -> dispatch.Choice:
+def choose(
+    operation: str, implementation: Any, inputs: Inputs, obstacle: str | None = None, *, dense: bool = False
+) -> dispatch.Choice:
     """`obstacle` stands in the way of both kinds of kernel."""
-    shared = dispatch.needs_16_bits("q", inputs.q) or obstacle
     dims = inputs.q.shape[-1], (inputs.q if inputs.v is None else inputs.v).shape[-1]
+    shared = dispatch.needs_16_bits_or_triton(implementation, inputs.q, max(dims)) or obstacle
     triton = [shared or triton_support.too_wide(max(dims))]
     choice = dispatch.choose(operation, implementation, shared or heads.obstacle(max(dims)), triton=triton)
-    if padding := heads.padding(choice, *dims):
+    if padding := heads.padding(choice, *dims, dense=dense):
         dispatch.in_xla(operation, "padding of the heads", padding)
     return choice
 
@@ -91,25 +93,26 @@ def run(
     portable: Callable[[Inputs, Scale], tuple],
     forward: Callable[[Inputs, Scale], tuple],
     backward: Callable[[Inputs, Scale, Queries], tuple],
+    dense: bool = False,
 ) -> tuple:
     """`(out, lse)` by the chosen form. The forms see one batch axis, and `backward` gives dq, dk, dv and d_sinks."""
     q, dims = inputs.q, (inputs.q.shape[-1], inputs.v.shape[-1])
     if not (q.size and inputs.k.size):
         return without_keys(inputs)
 
-    def padded(x: Inputs, *, backward: bool) -> Inputs:
-        dim, v_dim = heads.fitted(choice, *dims, backward=backward)
+    def padded(x: Inputs) -> Inputs:
+        dim, v_dim = heads.fitted(choice, *dims, dense=dense)
         return x._replace(q=heads.pad(x.q, dim), k=heads.pad(x.k, dim), v=heads.pad(x.v, v_dim))
 
     @kernel_settings()
     def kernel_forward(size: float | None, *args: Any, keep: bool) -> tuple:
-        x = padded(Inputs(*args), backward=False)
+        x = padded(Inputs(*args))
         out, lse = forward(x, x.scale_or(size))
         return (out[..., : dims[1]], lse) * (2 if keep else 1)
 
     @kernel_settings()
     def kernel_backward(size: float | None, *args: Any) -> tuple:
-        x = padded(Inputs(*args[: len(inputs)]), backward=True)
+        x = padded(Inputs(*args[: len(inputs)]))
         queries = Queries.of(x.q, *args[len(inputs) :])
         queries = queries._replace(d_out=heads.pad(queries.d_out, x.v.shape[-1]))
         dq, dk, dv, d_sinks = backward(x, x.scale_or(size), queries)

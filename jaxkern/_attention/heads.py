@@ -1,11 +1,12 @@
-"""The head sizes of the Mosaic kernels. Any other is padded with zeros to the next one, which changes no product."""
+"""The head sizes of the Mosaic kernels. Any other is filled up with zeros, which change no product."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._common.dispatch import Choice
 
-SIZES = 64, 128, 256
+SIZES = 64, 128, 256  # Of the kernels' tiles, and of MoBA's heads.
+STEP = 8  # Dense attention takes its multiples.
 UNEQUAL = 192, 128  # Of keys and of values. Only the dense forward kernel has it.
 
 
@@ -13,24 +14,27 @@ def obstacle(dim: int) -> str | None:
     return f"the head size is {dim}, and the kernels take up to {SIZES[-1]}" if dim > SIZES[-1] else None
 
 
-def fitted(choice: Choice, dim: int, v_dim: int, *, backward: bool = False) -> tuple[int, int]:
-    """The sizes at which the chosen form runs keys and values."""
-    if choice.implementation != "mosaic":
-        return dim, v_dim
+def tile_widths(dim: int, v_dim: int, *, backward: bool = False) -> tuple[int, int]:
+    """The columns of the kernels' tiles of keys and of values."""
     if not backward and v_dim <= UNEQUAL[1] < dim <= UNEQUAL[0]:
         return UNEQUAL
     size = next(size for size in SIZES if size >= max(dim, v_dim))
     return size, size
 
 
-def padding(choice: Choice, dim: int, v_dim: int) -> str | None:
+def fitted(choice: Choice, dim: int, v_dim: int, *, dense: bool) -> tuple[int, int]:
+    """The sizes at which the chosen form takes keys and values, for `dense` attention or for MoBA."""
+    if choice.implementation != "mosaic":
+        return dim, v_dim
+    return (dim + -dim % STEP, v_dim + -v_dim % STEP) if dense else tile_widths(dim, v_dim, backward=True)
+
+
+def padding(choice: Choice, dim: int, v_dim: int, *, dense: bool) -> str | None:
     """A sentence on what is padded, if anything is."""
-    forward, backward = (fitted(choice, dim, v_dim, backward=backward) for backward in (False, True))
-    if backward == (dim, v_dim):
+    if (sizes := fitted(choice, dim, v_dim, dense=dense)) == (dim, v_dim):
         return None
     name = lambda dim, v_dim: str(dim) if dim == v_dim else f"{dim} with values of {v_dim}"
-    later = "" if forward == backward else f", and at {name(*backward)} in the backward pass"
-    return f"the head size is {name(dim, v_dim)}, and the kernels run at {name(*forward)}{later}"
+    return f"the head size is {name(dim, v_dim)}, and the kernels run at {name(*sizes)}"
 
 
 def pad(x: jax.Array, dim: int) -> jax.Array:

@@ -19,6 +19,13 @@ class Ranges(NamedTuple):
         return self.low < self.high
 
 
+class Real(NamedTuple):
+    """`[B, T]`: the tokens that are not padding, which alone have to be finite. None stands for all."""
+
+    queries: jax.Array | None = None
+    keys: jax.Array | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Spans:
     """A batch of rows of keys, cut into spans that do not see each other, and where its queries sit among them."""

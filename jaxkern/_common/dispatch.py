@@ -22,6 +22,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxkern._common import device, triton_support
 
+_FLOAT32_CHANNELS = 128
+
 Implementation = Literal["mosaic", "triton", "xla"]
 
 
@@ -76,6 +78,21 @@ def needs_16_bits(name: str, x: jax.Array) -> str | None:
     if x.dtype in (jnp.bfloat16, jnp.float16):
         return None
     return f"{name} is {x.dtype}, and the kernels take bfloat16 or float16"
+
+
+def needs_16_bits_or_triton(implementation: Implementation | None, q: jax.Array, size: int) -> str | None:
+    """For an operation whose Triton kernels take float32, in heads of `size`.
+
+    They have to be named, since a float32 call has `jvp` by default. On other cards than Hoppers they spill heavily.
+    """
+    if q.dtype != jnp.float32:
+        return needs_16_bits("q", q)
+    if implementation == "triton" and device.current().capability == 90 and size <= _FLOAT32_CHANNELS:
+        return None
+    return (
+        "q is float32, which the kernels take only with implementation='triton', on a Hopper GPU, "
+        f"and in heads of up to {_FLOAT32_CHANNELS}"
+    )
 
 
 def choose(

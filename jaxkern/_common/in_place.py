@@ -7,11 +7,20 @@ and its result different buffers: the kernel's writes are lost. A barrier on eac
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 
 def new_ref(x: jax.Array) -> Any:
     return jax.new_ref(lax.optimization_barrier(x))
+
+
+def new_zeros(shape: tuple[int, ...], after: jax.Array) -> Any:
+    """A float32 reference of zeros, which XLA takes to depend on the float array `after`.
+
+    XLA would make plain zeros once for all of a program's calls, keep them, and copy them for each.
+    """
+    return new_ref(jnp.full(shape, after[(0,) * after.ndim] > jnp.inf, jnp.float32))
 
 
 def freeze(ref: Any) -> jax.Array:

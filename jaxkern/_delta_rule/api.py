@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._common import checks, device, dispatch, promotion
+from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import shard_count
 from jaxkern._delta_rule import forms, sequences, split
@@ -18,7 +18,7 @@ from jaxkern._delta_rule.scale import rescale, separate
 from jaxkern._flash.scale import checked_scale
 
 _MOST_KEY_CHANNELS, _MOST_VALUE_CHANNELS = 256, 512
-_MOST_GATED_CHANNELS = _MOST_FLOAT32_CHANNELS = 128  # Key channels with a gate each, and in float32.
+_MOST_GATED_CHANNELS = 128  # Key channels with a gate each.
 
 
 @promotion.standard
@@ -227,24 +227,14 @@ def _options(
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
     scale = checked_scale(q, scale)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
-    obstacles = dispatch.needs_16_bits("q", q), too_wide(q.shape[-1], v.shape[-1])
+    obstacles = dispatch.needs_16_bits_or_triton(implementation, q, q.shape[-1]), too_wide(q.shape[-1], v.shape[-1])
     for_triton = None
     if g.ndim == v.ndim:
         for_triton = "a gate for each channel has no Triton kernel"
         if q.shape[-1] > _MOST_GATED_CHANNELS:
             for_mosaic = f"g has {q.shape[-1]} channels a head, and the kernels take up to {_MOST_GATED_CHANNELS}"
-    shared = (
-        (_float32_obstacle(q), obstacles[1]) if implementation == "triton" and q.dtype == jnp.float32 else obstacles
-    )
-    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*shared, for_triton))
+    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*obstacles, for_triton))
     return forms.Options(choice, scale if isinstance(scale, float) else 1.0, normalize_qk, config), *separate(scale)
-
-
-def _float32_obstacle(q: Array) -> str | None:
-    """The Triton kernels take float32 only when they are named. On other cards they spill heavily."""
-    if device.current().capability == 90 and q.shape[-1] <= _MOST_FLOAT32_CHANNELS:
-        return None
-    return f"q is float32, which the kernels take only on a Hopper GPU, and with K up to {_MOST_FLOAT32_CHANNELS}"
 
 
 def too_wide(keys: int, values: int) -> str | None:

@@ -9,7 +9,9 @@ cores.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,17 +39,26 @@ class Mainloop:
     logits: Logits
     ping_pong: PingPong
     warpgroup: jax.Array
+    taken: jax.Array | None = None  # The steps of earlier loops over the same rings.
+    k_columns: int | None = None  # Those of the tiles that count, if not all. K then comes as one panel.
+    v_columns: int | None = None
 
-    def run(self, softmax: Softmax, *, overlap: bool = True) -> tuple[jax.Array, Softmax]:
-        """The weighted sum of values, not yet normalised, and `softmax` after all steps."""
-        carry = fragments.zeros(fragments.ROWS, self.v_ring.buffers.shape[2]), softmax
-        self.ping_pong.begin(self.warpgroup)
+    def run(
+        self, softmax: Softmax, *, overlap: bool = True, after_scores: Callable[[], None] = lambda: None
+    ) -> tuple[jax.Array, Softmax]:
+        """The weighted sum of values, not yet normalised, and `softmax` after all steps.
+
+        `after_scores` is called once Q has been read for the last time. The caller begins and ends the ping-pong.
+        """
+        carry = fragments.zeros(fragments.ROWS, self.v_columns or self.v_ring.buffers.shape[2]), softmax
+
+        def done(*carry: Any) -> Any:
+            after_scores()
+            return carry
+
         if overlap:
-            carry = lax.cond(self.steps > 0, self._overlapped, lambda *same: same, *carry)
-        else:
-            carry = lax.fori_loop(0, self.steps, self._plain_step, carry)
-        self.ping_pong.end(self.warpgroup)
-        return carry
+            return lax.cond(self.steps > 0, functools.partial(self._overlapped, after_scores), done, *carry)
+        return done(*lax.fori_loop(0, self.steps, self._plain_step, carry))
 
     def _plain_step(self, step: jax.Array, carry: tuple) -> tuple:
         out, softmax = carry
@@ -61,7 +72,7 @@ class Mainloop:
         self.ping_pong.give(self.warpgroup)
         return self._finish_values(step, values), softmax
 
-    def _overlapped(self, out: jax.Array, softmax: Softmax) -> tuple:
+    def _overlapped(self, after_scores: Callable[[], None], out: jax.Array, softmax: Softmax) -> tuple:
         def weigh_and_await(step: jax.Array, scores: list[Pending], mask: Mask, softmax: Softmax, later: int) -> tuple:
             self.ping_pong.give(self.warpgroup)
             state = lax.optimization_barrier(self._weigh(step, scores, mask, softmax, later))
@@ -84,7 +95,9 @@ class Mainloop:
         self._await_keys(first)
         softmax, weights, shrink = weigh_and_await(first, *self._start_scores(first), softmax, later=0)
         softmax, *last = lax.fori_loop(1, self.steps, one_step, (softmax, out, weights.astype(self._dtype), shrink))
-        return self._finish_values(final, start_values(final, *last)), softmax
+        values = start_values(final, *last)
+        after_scores()
+        return self._finish_values(final, values), softmax
 
     @property
     def _dtype(self) -> jnp.dtype:
@@ -94,8 +107,11 @@ class Mainloop:
     def _panels(self) -> int:
         return self.q_tile.shape[1] // self.k_ring.buffers.shape[2]
 
+    def _item(self, step: jax.Array) -> jax.Array:
+        return step if self.taken is None else self.taken + step
+
     def _await_keys(self, step: jax.Array) -> None:
-        self.k_ring.wait(step * self._panels)
+        self.k_ring.wait(self._item(step) * self._panels)
 
     def _start_scores(self, step: jax.Array) -> tuple[list[Pending], Mask]:
         """The running sum after each panel of K, the first of which has arrived."""
@@ -103,8 +119,11 @@ class Mainloop:
         sums: list[Pending] = []
         self.ping_pong.take(self.warpgroup)
         for i in range(self._panels):
-            k_tile = ring.at((ring.wait if i else ring.stage)(step * self._panels + i))
-            term = Shared(self.q_tile.at[:, pl.ds(i * width, width)]), Shared(k_tile).T
+            k_tile = ring.at((ring.wait if i else ring.stage)(self._item(step) * self._panels + i))
+            term = (
+                Shared(self.q_tile.at[:, pl.ds(i * width, width)], columns=self.k_columns),
+                Shared(k_tile, columns=self.k_columns).T,
+            )
             sums.append(wgmma.start(term, onto=sums[-1] if sums else None))
         return sums, mask
 
@@ -112,15 +131,16 @@ class Mainloop:
         """`Softmax.update` on a step's scores. Each panel of K is released as soon as it has been read."""
         for i, partial in enumerate(sums[:-1]):
             wgmma.wait(partial, later=later + len(sums) - 1 - i)
-            self.k_ring.release(step * self._panels + i)
+            self.k_ring.release(self._item(step) * self._panels + i)
         scores = self.logits.squash(wgmma.finish(sums[-1], later=later)[0])
-        self.k_ring.release((step + 1) * self._panels - 1)
+        self.k_ring.release((self._item(step) + 1) * self._panels - 1)
         return softmax.update(mask(scores), self.logits.gain)
 
     def _start_values(self, step: jax.Array, weights: jax.Array, out: jax.Array) -> Pending:
-        return wgmma.start((weights, Shared(self.v_ring.at(self.v_ring.wait(step)))), onto=out)
+        v_tile = self.v_ring.at(self.v_ring.wait(self._item(step)))
+        return wgmma.start((weights, Shared(v_tile, columns=self.v_columns)), onto=out)
 
     def _finish_values(self, step: jax.Array, values: Pending) -> jax.Array:
         (out,) = wgmma.finish(values)
-        self.v_ring.release(step)
+        self.v_ring.release(self._item(step))
         return out

@@ -15,6 +15,11 @@ MATRIX = plgpu.Layout.WGMMA
 ROW, COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)  # A value for each row, and one for each column.
 
 
+def columns_for(size: int) -> int:
+    """How many columns a matrix needs to hold `size`, and to be stored by `rows.store`."""
+    return -(-size // 32) * 32
+
+
 def zeros(*shape: int) -> jax.Array:
     """A float32 matrix, or a value for each row."""
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX if len(shape) == 2 else ROW)

@@ -14,13 +14,14 @@ from jaxkern._gpu import launch, ptx
 def specialize(
     consumers: int, consume: Callable[[jax.Array], None], produce: Callable[[], None], producer_registers: int = 40
 ) -> None:
-    """Runs `consume(warpgroup)` and `produce()`, in a kernel of one or two consumers and a producer."""
+    """Runs `consume(warpgroup)` and `produce()`, in a kernel of up to three consumers and a producer."""
     warpgroup = launch.warpgroup()
 
     @pl.when(warpgroup != consumers)  # With `<`, ptxas gives the delta rule's summary more than 128 registers.
     def consumer() -> None:
-        if consumers > 1:  # Two warpgroups have all the registers that they can address; three have 168 each.
-            plgpu.set_max_registers((3 * 168 - producer_registers) // 2, action="increase")
+        if consumers > 1:  # Two warpgroups have all the registers that they can address. More share an SM's 512.
+            each = 512 // (consumers + 1) // 8 * 8
+            plgpu.set_max_registers(each + (each - producer_registers) // consumers // 8 * 8, action="increase")
         consume(warpgroup)
 
     @pl.when(warpgroup == consumers)
@@ -63,17 +64,21 @@ def share_among_warps(count: int, copy: Callable[[int], None]) -> None:
 
 
 class PingPong(NamedTuple):
-    """Two consumers take turns to start their products, so that one's softmax runs beside the other's products."""
+    """Consumers take turns to start their products, so that one's softmax runs beside another's products."""
 
     barriers: Any = None  # None where there are no turns to take.
 
     @staticmethod
-    def allocate(wanted: bool) -> "PingPong":
-        return PingPong(plgpu.Barrier(num_barriers=2) if wanted else None)
+    def allocate(wanted: bool, consumers: int = 2) -> "PingPong":
+        return PingPong(plgpu.Barrier(num_barriers=consumers) if wanted else None)
+
+    @property
+    def _last(self) -> int:
+        return self.barriers.shape[0] - 1
 
     def begin(self, warpgroup: jax.Array) -> None:
         if self.barriers is not None:
-            pl.when(warpgroup == 1)(lambda: self.give(warpgroup))
+            pl.when(warpgroup == self._last)(lambda: self.give(warpgroup))
 
     def take(self, warpgroup: jax.Array) -> None:
         if self.barriers is not None:
@@ -81,7 +86,9 @@ class PingPong(NamedTuple):
 
     def give(self, warpgroup: jax.Array) -> None:
         if self.barriers is not None:
-            plgpu.barrier_arrive(self.barriers.at[1 - warpgroup])
+            plgpu.barrier_arrive(
+                self.barriers.at[1 - warpgroup if self._last == 1 else launch.divide(warpgroup + 1, self._last + 1)[1]]
+            )
 
     def end(self, warpgroup: jax.Array) -> None:
         if self.barriers is not None:

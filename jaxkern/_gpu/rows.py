@@ -29,6 +29,11 @@ def _halves(ref: Any, rows: Fragments, offset: Fragments, *, clip: bool = False)
     return halves
 
 
+def _before(exists: Register, piece: Fragments, columns: int, most: int) -> Register:
+    """`exists`, for a thread whose `piece` of 8 lies among the first `columns` of `most`."""
+    return exists if columns >= most else arith.andi(exists, ptx.raw(piece < columns // 8))
+
+
 def _bytes_held(ref: Ref) -> int:
     """How many adjacent bytes of a row each thread holds. Four threads share each 8 columns."""
     return ref.dtype.itemsize * (2 if len(ref.shape) == 2 else 1)
@@ -67,7 +72,10 @@ def scatter(ref: Ref, rows: jax.Array, values: jax.Array, *, add: bool = False) 
 
 
 def fetch(ref: Ref, rows: jax.Array, target: Ref) -> None:
-    """Starts `target[...] = ref[rows]` by `cp_async`: 16-bit rows to an `smem.tiled` matrix, or 32-bit values."""
+    """Starts `target[...] = ref[rows]` by `cp_async`: 16-bit rows to an `smem.tiled` matrix, or 32-bit values.
+
+    Rows of any multiple of 8 columns may be narrower than the target. Zeros fill them up to a multiple of 64.
+    """
 
     def matrix(memory: Any, rows: Fragments, tile: Any) -> None:
         (warp, lane), (down, across) = ptx.warp_and_lane(), ptx.strides(tile)[:2]
@@ -76,9 +84,12 @@ def fetch(ref: Ref, rows: jax.Array, target: Ref) -> None:
             piece = (lane & 7) ^ side
             first = ptx.shared_address(tile) + warp * (2 * down) + line * 128 + (piece ^ line) * 16
             for half, (exists, at) in enumerate(_halves(memory, rows, piece * 16, clip=True)):
-                for n in range(target.shape[1] // 64):
-                    to = ptx.raw(first + half * down), n * across
-                    instructions.copy_async(to, (at, n * 128), 16, exists, fill=True, l1=False)
+                for n, column in enumerate(range(0, ref.shape[1], 64)):
+                    to, inside = (
+                        (ptx.raw(first + half * down), n * across),
+                        _before(exists, piece, ref.shape[1] - column, 64),
+                    )
+                    instructions.copy_async(to, (at, n * 128), 16, inside, fill=True, l1=False)
 
     def vector(memory: Any, rows: Fragments, values: Any) -> None:
         warp, lane = ptx.warp_and_lane()
@@ -103,13 +114,14 @@ def _transpose_in_quads(words: list[Register], lane: Fragments) -> list[Register
 
 
 def store(ref: Ref, rows: jax.Array, values: jax.Array) -> None:
-    """`ref[rows] = values`, rounded to the matrix's 16 bits."""
+    """`ref[rows] = values`, rounded to the matrix's 16 bits. `values` has `columns_for` its columns."""
 
     def body(memory: Any, rows: Fragments, values: Fragments) -> None:
         lane = ptx.warp_and_lane()[1]
         for half, (exists, at) in enumerate(_halves(memory, rows, (lane & 3) * 16, clip=True)):
             words = ptx.words(values)[half::2]
             for n in range(0, len(words), 4):
-                instructions.store("global", at, 16 * n, _transpose_in_quads(words[n : n + 4], lane), exists)
+                inside = _before(exists, lane & 3, ref.shape[1] - 8 * n, 32)
+                instructions.store("global", at, 16 * n, _transpose_in_quads(words[n : n + 4], lane), inside)
 
     ptx.inline(body, (ref, ptx.writable()), (rows, ROW), (values.astype(ref.dtype), MATRIX))

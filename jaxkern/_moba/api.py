@@ -16,7 +16,7 @@ from jaxkern._attention import forms, heads
 from jaxkern._attention.forms import Inputs
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale
 from jaxkern._moba import launch, xla
 from jaxkern._moba.blocks import Blocks, most_earlier
@@ -117,7 +117,7 @@ def moba_attention(
     count = (top_k or slots) if blocks is None else inputs.blocks.shape[-1]
     is_dense = not slots or (blocks is None and count >= slots)
     obstacle = None if is_dense else launch.obstacle(size, count)
-    choice = forms.choose("moba_attention", implementation, inputs, obstacle)
+    choice = forms.choose("moba_attention", implementation, inputs, obstacle, dense=is_dense)
     if is_dense:
         out, lse = attention.dense(scaled._replace(blocks=None), choice=choice, options=options)
     else:
@@ -183,7 +183,7 @@ def _select(inputs: Inputs, *, choice: dispatch.Choice, size: int, top_k: int) -
     @forms.kernel_settings()
     def kernel(*args: Any) -> tuple:
         x = Inputs(*args)
-        blocks, (dim, _) = _blocks(x, size), heads.fitted(choice, q.shape[-1], q.shape[-1])
+        blocks, (dim, _) = _blocks(x, size), heads.fitted(choice, q.shape[-1], q.shape[-1], dense=False)
         queries, means = heads.pad(x.q, dim), heads.pad(blocks.means(x.k), dim)
         return (launch.kernels(choice).route(queries, means, blocks.earlier(), top_k),)
 

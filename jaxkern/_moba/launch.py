@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxkern._attention.dense import launch as dense
 from jaxkern._attention.scoring import Scoring
 from jaxkern._common.dispatch import Choice
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale
 from jaxkern._moba.blocks import MAX_TOP_K, MIN_SIZE, Blocks
 from jaxkern._moba.config import MobaConfig
@@ -156,7 +156,7 @@ def gradients(
     _, keys, _, dim = k.shape
     if deterministic:
         config = dataclasses.replace(config, run_length=max(config.run_length, ENTRIES_A_KEY * blocks.size))
-    piece = kernels(choice).backward_keys(blocks.size, dim)
+    piece = kernels(choice).backward_keys(blocks.size, k)
     walk = _Walk.of(k, picks, blocks, config, piece, head_bytes=2 * 4 * keys * dim)
     box = walk.box
     shape, slabs = (box.batch, keys, box.kv_heads), Slabs(box, keys, blocks.size, walk.run_length)

@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import jax_triton
 from jax import lax
 from jax.interpreters import partial_eval
+from jax.typing import DTypeLike
 from triton.language import constexpr
 
 from jaxkern._common import device, in_place, triton_support
@@ -57,16 +59,20 @@ class Tile(NamedTuple):
     stages: int
 
     @staticmethod
-    def for_queries(count: int, dim: int) -> "Tile":
+    def for_queries(count: int, dim: int, dtype: DTypeLike) -> "Tile":
         """For a kernel that keeps some of `count` query rows, and streams their keys past."""
+        if dtype == jnp.float32:  # Its products hold three terms of each operand.
+            return Tile(min(padded(count), 128), 32, 8 if count > 32 else 4, 2)
         if dim > 128 and count > 64 and reads_shared_operands():
             return Tile(128, 64, 8, 2)  # A third stage would not fit.
         rows = min(padded(count), 128 if dim <= 128 else 64)
         return Tile(rows, 64 if dim <= 128 else 32, 8 if rows > 64 else 4, 3 if is_roomy() else 2)
 
     @staticmethod
-    def for_gradients(dim: int) -> "Tile":
+    def for_gradients(dim: int, dtype: DTypeLike) -> "Tile":
         """For a kernel that keeps some keys and their gradients, and streams their queries past."""
+        if dtype == jnp.float32:
+            return Tile(32, 32, 8, 1)
         return Tile(32, 32 if dim > 128 else 128 if reads_shared_operands() else 64, 8, 2)
 
 

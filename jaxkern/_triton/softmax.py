@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from jaxkern._triton import rows
+from jaxkern._triton.products import dot
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Where a row's maximum starts. It is finite so that a row of masked scores gives exp2(−inf), not exp2(NaN).
@@ -33,7 +34,7 @@ def update(
     """Takes in the logits `gain·scores`, for a positive gain, which is a constant or a scalar."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
     shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * gain - new_peak[:, None])
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None])
+    weighted = dot(weights.to(values.dtype), values, weighted * shrink[:, None])
     return weighted, new_peak, total * shrink + tl.sum(weights, 1)
 
 
@@ -94,12 +95,12 @@ def pull_back(
     """
     q_tile = rows.load(q, own, tl.arange(0, c.width), c.dim)
     d_tile = rows.load(d_out, own, tl.arange(0, c.v_width), c.v_dim)
-    squashed = squash(tl.dot(k_tile, tl.trans(q_tile)), scale, c)
+    squashed = squash(dot(k_tile, tl.trans(q_tile)), scale, c)
     weights = tl.exp2(squashed * gain - rows.gather(lse, own)[None, :])
     if seen is not None:
         weights = tl.where(seen, weights, 0.0)
-    dv = tl.dot(weights.to(v_tile.dtype), d_tile, dv)
+    dv = dot(weights.to(v_tile.dtype), d_tile, dv)
     if c.capped:
         weights *= 1 - squashed * squashed
-    d_scores = (weights * (tl.dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
-    return tl.dot(tl.trans(d_scores), k_tile), tl.dot(d_scores, q_tile, dk), dv
+    d_scores = (weights * (dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
+    return dot(tl.trans(d_scores), k_tile), dot(d_scores, q_tile, dk), dv

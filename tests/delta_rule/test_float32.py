@@ -29,5 +29,5 @@ def test_a_pool():
 
 
 def test_wider_keys_are_refused():
-    with pytest.raises(ValueError, match="with K up to 128"):
+    with pytest.raises(ValueError, match="in heads of up to 128"):
         jaxkern.gated_delta_rule(*inputs(sizes=(256, 64), dtype=np.float32), implementation="triton")

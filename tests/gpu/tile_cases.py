@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, masks, ranks, roles, rows, smem
-from jaxkern._gpu.sm90 import progress, strips, tiles, wgmma, windows
+from jaxkern._gpu.sm90 import chain, progress, strips, tiles, wgmma, windows
 from jaxkern._gpu.sm90.wgmma import Shared, Tile, Words
 from tests.gpu.harness import Updated, case, distinct, exact, fill, floats, flush, held, zeros
 
@@ -47,6 +47,23 @@ def _(r):
 @case("rows.store", x=floats(64, 128), index=distinct(64, 99), out=zeros(99, 128, dtype=F16))
 def _(r):
     rows.store(r.out, held(r.index), held(r.x))
+
+
+@case(
+    "rows.fetch+wgmma.start+rows.store",
+    x=exact(99, 88),
+    index=distinct(64, 99),
+    out=zeros(99, 88, dtype=BF16),
+    s=smem.tiled(64, 128, dtype=BF16),
+)
+def _(r):
+    """Rows that are narrower than their tile, as the depth of one product and the width of another."""
+    rows.fetch(r.x, held(r.index), r.s)
+    cp_async.commit()
+    cp_async.wait(warpgroup=True)
+    narrow = Shared(r.s, columns=96)
+    rows.store(r.out, held(r.index), wgmma.product((Shared(r.s.at[:, :64]), narrow)))
+    return [wgmma.product((narrow, narrow.T))]
 
 
 @case(
@@ -171,6 +188,13 @@ def _(r):
     for n, window in enumerate(WINDOWS):
         r.out[2 * n] = windows.load(r.x, window, 64, 64 * (n & 1))
         r.out[2 * n + 1] = windows.load(r.x, window, 0, 0, jnp.bool_(n != 1))
+
+
+@case("chain.prefetch+chain.join", x=floats(2, 64, 64))
+def _(r):
+    chain.prefetch(r.x, jnp.int32(1), 64 * 64 * 4)
+    chain.join(long=True)
+    return [held(r.x.at[1])]
 
 
 @case("windows.store", x=floats(64, 64), out=zeros(3, 100, 76))

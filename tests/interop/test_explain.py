@@ -69,7 +69,7 @@ def test_a_call_without_operations_says_so():
 def ragged_step(params, hidden, **how):
     pool = jax.eval_shape(lambda params: jaxkern.GatedDeltaNetState.zeros(params, 2, "bfloat16"), params)
     step = functools.partial(jaxkern.ragged_gated_delta_net, max_seqlen=1, **how)
-    return step, params, array(2, hidden), pool, array(3, dtype="int32"), array(2, dtype="int32")
+    return step, params, array(8, hidden), pool, array(3, dtype="int32"), array(2, dtype="int32")
 
 
 def test_steps_of_the_block_that_miss_their_kernels_warn_once_and_still_run():

@@ -1,6 +1,7 @@
 """What the compilers make of MoBA and dense attention for an H100. No GPU is needed."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -66,11 +67,18 @@ def test_options_with_a_traced_scale(f, dims, launches):
     assert program.launches == launches
 
 
-def test_unsigned_segment_ids_cost_no_copy():
+def test_segment_ids_cost_no_copy():
     run = lambda ids, *args: with_backward(functools.partial(jaxkern.attention, segment_ids=ids))(*args)
     x = array(1, 1024, 16, 64)
-    program = offline.compile(run, array(1, 1024, dtype="uint32"), x, x, x, x)
+    program = offline.compile(run, array(1, 1024, dtype="int32"), x, x, x, x)
+    program.assert_clean(SPILL_BUDGET)
     assert program.temp_bytes < 4 * x.size + x.size  # The float32 sum of dq, and less than half of one input.
+
+
+@pytest.mark.slow
+def test_each_layer_clears_its_own_sums():
+    x, layers = array(1, 1024, 16, 64), lambda q, k, v: jaxkern.attention(jaxkern.attention(q, k, v), k, v)
+    assert not re.search(r"= f32\[1,1024,1024\]\S* copy\(", offline.compile(with_backward(layers), x, x, x, x).hlo)
 
 
 def test_a_decode_step_copies_neither_keys_nor_values():

@@ -42,6 +42,16 @@ def test_options_with_a_traced_scale(card, dim, block_size):
     offline_triton.compile(jax.grad(loss, range(4)), *args, card=card, kernels=(*KERNELS, "attention_dq"))
 
 
+@pytest.mark.slow
+def test_training_in_float32():
+    def loss(q, k):
+        out = jaxkern.moba_attention(q, k, k, block_size=128, top_k=7, implementation="triton")
+        return jaxkern.attention(out, k, k, deterministic=True, implementation="triton").sum()
+
+    q, k = (array(1, 8192, heads, 128, dtype="float32") for heads in (4, 2))
+    offline_triton.compile(jax.grad(loss, (0, 1)), q, k, card="h100", kernels=(*KERNELS, "attention_dq"))
+
+
 def test_layers_under_scan_checkpoint_and_vmap_in_several_boxes():
     """The interpreter stands in for jax-triton's primitive, so only here does that meet the transforms."""
     config = jaxkern.MobaConfig(workspace_bytes=2**18)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxkern
 from reference import moba as reference
-from tests.helpers import assert_close, limit, only_kernels, upcast
+from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
 from tests.moba.cases import check_dense, documents, problem
 
 
@@ -22,6 +22,15 @@ def test_the_reference_is_jaxs_attention():
 
 def test_causal_with_grouped_heads_and_fewer_queries(implementation):
     check_dense(problem(270, queries=70, heads=(2, 1)), implementation)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "deterministic"), [(128, False), on_gpu(64, False), (256, True), (200, False)])
+def test_a_block_takes_many_tiles_some_of_them_empty(kernels, monkeypatch, dim, deterministic):
+    """On one SM. No other test has these shapes."""
+    monkeypatch.setattr("jaxkern._common.device.sm_count", lambda: 1)
+    p = problem(259, heads=(2, 2), dim=dim, segment_ids=documents([100, -157, 2]))
+    check_dense(p, "mosaic", deterministic=deterministic)
 
 
 @pytest.mark.slow
@@ -104,16 +113,20 @@ def test_more_queries_than_keys_some_of_which_are_hidden(implementation, determi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dim", "v_dim", "deterministic"), [(192, 128, False), (8, 136, True), (96, 96, True)])
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "deterministic"),
+    [(192, 128, False), (8, 136, True), (96, 96, True), (80, 80, False), (24, 20, False), (200, 256, False)],
+)
 @only_kernels
 def test_head_sizes_between_those_of_the_kernels(implementation, dim, v_dim, deterministic):
-    check_dense(problem(390, queries=20, dim=dim, v_dim=v_dim), implementation, deterministic=deterministic)
+    p = problem(650, queries=200, heads=(2, 1), dim=dim, v_dim=v_dim)
+    check_dense(p, implementation, deterministic=deterministic)
 
 
 def test_explain_tells_of_padded_heads():
-    q, v = (jax.ShapeDtypeStruct((1, 8, 1, dim), "bfloat16") for dim in (192, 128))
+    q, v = (jax.ShapeDtypeStruct((1, 8, 1, dim), "bfloat16") for dim in (190, 128))
     said = str(jaxkern.explain(jaxkern.attention, q, q, v, device="H100"))
-    assert "run at 192 with values of 128, and at 256 in the backward pass" in " ".join(said.split())
+    assert "is 190 with values of 128, and the kernels run at 192 with values of 128" in " ".join(said.split())
 
 
 @pytest.fixture

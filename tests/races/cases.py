@@ -138,6 +138,13 @@ def attention_options(n):
     return _with_gradients(call), ((q, k, v, sinks, np.float32(0.1)), np.int32([301 * n, WILD[1], WILD[0]]))
 
 
+def attention_training(n, dim=256):
+    """It has more tiles than an H100 has SMs."""
+    n = min(n, 4)
+    p = moba.problem(333 * n, heads=(48, 2), dim=dim, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
+    return _with_gradients(lambda x, indices, **how: jaxkern.attention(*x, **indices, **how)), (p[:3], p.indices)
+
+
 def moba_given_blocks(n):
     p = moba.problem(333 * n, queries=77, heads=(4, 2), dim=128, kv_lens=[301 * n, WILD[1], WILD[0]])
     blocks = moba.random_blocks(p, 64, 3).astype(np.int32)
@@ -155,7 +162,7 @@ def matmul(n, rows, columns=1024, config=None, formats=("Q3_K", "Q4_K", "INT4", 
 def matmul_prologue(n, columns, **config):
     x, gate, norm = normal(0, 3, columns), normal(1, 3, columns), normal(2, columns, dtype="float32")
     weights = [samples.weight(name, 48 * n, columns) for name in ("Q4_K", "FP8")]
-    call = functools.partial(jaxkern.fused_projections, config=jaxkern.ProjectionConfig(prologue=True, **config))
+    call = functools.partial(jaxkern.fused_projections, config=jaxkern.ProjectionConfig(**config))
     return lambda args, **how: call(*args[:2], input_norm=args[2], input_gate=args[3], **how), (x, weights, norm, gate)
 
 
@@ -194,8 +201,8 @@ def block_training(n):
     return _with_gradients(call), (block.inputs(block.FOR_KERNELS, "bfloat16", (1,), ids.size), ids)
 
 
-def block_serving(n):
-    offsets, slots, reads = _sequences([1, 2, 0, 3, 1], n)
+def block_serving(n, lengths=(1, 2, 0, 3, 1)):
+    offsets, slots, reads = _sequences(lengths, n)
     params = block.params(block.FOR_KERNELS, "bfloat16")
     x, pool = normal(0, offsets[-1] - 1, 128), block.state(params, (len(slots),), "bfloat16")
     call = lambda args, **how: jaxkern.ragged_gated_delta_net(*args[:-1], read_slots=args[-1], max_seqlen=4, **how)
@@ -243,4 +250,7 @@ MOSAIC_ONLY = {
     "rope": rope,
     "block_training": block_training,
     "block_serving": block_serving,
+    "block_few_tokens": lambda n: block_serving(1, lengths=(1, 1, 0, 1, 1)),
+    "attention_training": attention_training,
+    "attention_narrow": functools.partial(attention_training, dim=72),
 }

@@ -11,7 +11,7 @@ from tests.races.cases import EVERYWHERE, MOSAIC_ONLY
 
 CASES = [pytest.param(name, "mosaic", marks=pytest.mark.kernel) for name in EVERYWHERE | MOSAIC_ONLY]
 CASES += [pytest.param(name, "triton", marks=pytest.mark.triton) for name in EVERYWHERE]
-ATOMIC = "moba_training"  # Its gradients are sums in any order.
+ATOMIC = "moba_training", "attention_training", "attention_narrow"  # Their gradients are sums in any order.
 
 
 @jax.jit
@@ -39,4 +39,4 @@ def test_results_do_not_move(request, name, kind, size, repeats):
         f(others)
         changes = jax.device_get(moved(f(args), first))
         assert changes[0] == 0
-        assert changes.max() <= (2**-7 if name == ATOMIC else 0), changes
+        assert changes.max() <= (2**-7 if name in ATOMIC else 0), changes

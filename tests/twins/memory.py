@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._gpu import cp_async, lanes, ptx, roles, rows, smem
-from jaxkern._gpu.sm90 import progress, windows
+from jaxkern._gpu.sm90 import chain, progress, windows
 from tests.twins import lanes as lane_twins
 from tests.twins.callbacks import ATOMIC
 
@@ -30,11 +30,15 @@ def atomic_add(ref, index, values):
 
 
 def fetch(ref, rows, target):
-    target[...] = ref[rows]
+    x = ref[rows]
+    if x.shape != target.shape:  # What lies past the next multiple of 64 columns is not written.
+        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % 64)))
+        x = jnp.pad(x, ((0, 0), (0, target.shape[1] - x.shape[1])), constant_values=jnp.nan)
+    target[...] = x
 
 
 def store(ref, rows, values):
-    ref[rows] = values.astype(ref.dtype)
+    ref[rows] = values[:, : ref.shape[1]].astype(ref.dtype)
 
 
 def share(x, scratch):
@@ -119,6 +123,7 @@ def store_row(target, window, x):
 
 TWINS = {
     ptx: {"statement": lambda text: None},  # Those only put things in order, and twins act at once.
+    chain: {"prefetch": lambda ref, row, nbytes: None, "join": lambda long: None},
     cp_async: {"copy": copy},
     progress: {"take_ticket": take_ticket, "publish": publish, "wait": wait_for},
     roles: {

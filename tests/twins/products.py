@@ -11,7 +11,8 @@ from jaxkern._gpu.sm90 import wgmma
 
 def _value(x, dtype):
     if isinstance(x, wgmma.Shared):
-        return x.ref[...].T if x.transposed else x.ref[...]
+        value = x.ref[...][:, : x.columns]
+        return value.T if x.transposed else value
     if not isinstance(x, wgmma.Words):
         return x.astype(dtype)
 

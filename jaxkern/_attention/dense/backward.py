@@ -1,134 +1,144 @@
 """The dense backward kernel: one tile of one KV head's keys a block, computed as `_flash.backward` describes.
 
 The producer streams the band of queries that see the tile, for each query head of the group. dK and dV are complete
-when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array.
+when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array. The order of those
+additions varies, so for the same bits on every run the kernel leaves dQ to `query_gradient`.
 
-The order of those additions varies. For the same bits on every run, the kernel leaves dQ to `query_gradient`, and its
-consumers take turns at the tensor cores instead.
+The queries go from last to first. Causal bands all end at the same query, so the blocks of a KV head then read and add
+to the same rows at about the same time, and find them in L2.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._attention.dense.bands import Bands, rows_of
-from jaxkern._attention.dense.forward import by_token
+from jaxkern._attention.dense.loading import Gathered, Head, Padding, by_token
+from jaxkern._attention.dense.order import Order
+from jaxkern._attention.heads import tile_widths
 from jaxkern._attention.scoring import Scoring, scaled
-from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._attention.spans import Ranges, Real, pad_tokens
 from jaxkern._common import in_place
-from jaxkern._flash.backward import PANEL, STEP_ROWS, KeyTile, Queries, Step, Sums, accumulate
+from jaxkern._flash.backward import Consumer
+from jaxkern._flash.key_tile import STEP_ROWS, KeyTile, Queries
+from jaxkern._flash.late_dq import PANEL, Emitter
 from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._flash.softmax import Logits
 from jaxkern._gpu import fragments, roles
 from jaxkern._gpu import rows as by_row
-from jaxkern._gpu.fragments import zeros
 from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._gpu.sm90 import tiles
 
 
 def backward(
-    queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
-    """`(dq or None, dk, dv)`. All inputs have to be finite, seen or not."""
+    """`(dq or None, dk, dv)`."""
     (batch_size, tokens, heads, dim), dtype, kv_heads = queries.q.shape, k.dtype, k.shape[2]
-    group, tile = heads // kv_heads, KeyTile.widest(dim)
+    group, tile = heads // kv_heads, KeyTile.widest(tile_widths(dim, v.shape[3], backward=True)[0])
+    k_columns, v_columns = (fragments.columns_for(x.shape[3]) for x in (k, v))
+    # Narrow heads come row by row. With three stages, the producer need not wait for each step's before the next.
+    lags = min(dim, v.shape[3]) < tile.dim and tile.stages(with_dq) > 2
     bands = Bands.of(seen_by, tile.keys, STEP_ROWS)
-    staged_width = PANEL if dim == tile.width else PANEL // 2  # What shared memory has room for.
+    staged_width = (
+        PANEL // 2 if tile.splits_products or k_columns % PANEL else PANEL
+    )  # What shared memory has room for.
+    order = Order(batch_size, kv_heads, bands.steps.shape[1])
 
-    def body(refs: Refs, batch: jax.Array, kv_head: jax.Array, index: jax.Array) -> None:
-        first_step, steps = refs.bands.steps[batch, index, 0], refs.bands.steps[batch, index, 1] * group
+    def body(refs: Refs, block: jax.Array) -> None:
+        batch, kv_head, index = order.locate(block)
+        refs.steps = Gathered(*refs.steps) if lags else refs.steps
+        first_step, count = (refs.bands.steps[batch, index, i] for i in range(2))
+        steps, last_step = count * group, first_step + count - 1
 
         def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
             """A step's first query, and its head."""
             along, member = divide(jnp.int32(step), group)
-            return pl.multiple_of((first_step + along) * STEP_ROWS, STEP_ROWS), kv_head * group + member
+            return pl.multiple_of((last_step - along) * STEP_ROWS, STEP_ROWS), kv_head * group + member
 
         def produce() -> None:
-            @pl.when(steps > 0)
-            def _() -> None:
-                at = batch, pl.ds(index * tile.keys, tile.keys), pl.ds(kv_head * dim, dim)
-                plgpu.copy_gmem_to_smem(refs.k.at[at], refs.k_tile, refs.keys_ready)
-                plgpu.copy_gmem_to_smem(refs.v.at[at], refs.v_tile, refs.keys_ready)
+            ring, first_key = refs.steps, pl.multiple_of(index * tile.keys, tile.keys)
+            sides = (refs.k, refs.k_tile), (refs.v, refs.v_tile)
+            Head(batch, kv_head, kv_heads, refs.key_padding).load(first_key, refs.keys_ready, *sides)
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                first, head = locate(step)
-                rows = pl.ds(first, STEP_ROWS)
-                places = [(batch, rows, pl.ds(head * dim, dim))] * 2 + [(batch, head, rows)] * 2
-                refs.steps.fill(step, *(source.at[at] for source, at in zip(refs.queries, places, strict=True)))
+                (first, head), stage = locate(step), ring.reserve(step)
+                pairs, full = list(zip(refs.queries, ring.at(stage), strict=True)), ring.full.at[stage]
+                for source, target in pairs[2:]:
+                    plgpu.copy_gmem_to_smem(source.at[batch, head, pl.ds(first, STEP_ROWS)], target, full)
+                own = Head(batch, head, heads, refs.query_padding)
+                if lags:
+                    own.start(first, *pairs[:2])
+                    pl.when(step > 0)(lambda: ring.hand_over(step - 1, 2, later=1))
+                else:
+                    own.load(first, full, *pairs[:2])
 
-            refs.steps.drain(steps)
+            if lags:
+                pl.when(steps > 0)(lambda: ring.hand_over(steps - 1, 2, later=0))
+            ring.drain(steps)
 
         def consume(warpgroup: jax.Array) -> None:
-            own_key, own_column = tile.share(warpgroup)
-            first_key = index * tile.keys + own_key
+            first_key = index * tile.keys + tile.first_key(warpgroup)
             mask = refs.bands.mask(batch, first_key)
             masked = lambda step, weights: mask(weights, locate(step)[0], 0.0)
             logits = Logits(read_scale(scoring.scale, refs.scale, batch), scoring.cap)
 
             def emit(place: tuple, columns: Any, dq: jax.Array) -> None:
-                first, head = place
-                staged = refs.staged.at[warpgroup]
-                for left in range(0, PANEL, staged_width):
+                (first, head), staged = place, refs.staged.at[warpgroup]
+
+                def add(left: int) -> None:
                     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                     staged[...] = dq[:, left : left + staged_width]
                     plgpu.commit_smem()
-                    target = refs.dq.at[batch, :, pl.ds(head * dim + columns.start + left, staged_width)]
+                    target = refs.dq.at[batch, :, pl.ds(head * k_columns + columns.start + left, staged_width)]
                     tiles.add_rows(staged, target, first)
 
-            def all_three() -> Sums:
-                return accumulate(refs, tile, logits, warpgroup, steps, mask=masked, locate=locate, emit=emit)
+                for left in range(0, PANEL, staged_width):
+                    pl.when(k_columns == tile.dim or columns.start + left < k_columns)(functools.partial(add, left))
 
-            def keys_alone() -> Sums:
-                advance = Step(refs, tile, logits, warpgroup, refs.ping_pong, narrow_slope=True)
-                add_step = lambda step, sums: advance(step, sums, lambda weights: masked(step, weights))
-                plgpu.barrier_wait(refs.keys_ready)
-                refs.ping_pong.begin(warpgroup)
-                dk, dv = lax.fori_loop(0, steps, add_step, advance.zeros())
-                refs.ping_pong.end(warpgroup)
-                return dk * logits.scale, dv
-
-            run = all_three if with_dq else keys_alone
-            results = lax.cond(steps > 0, run, lambda: (zeros(fragments.ROWS, tile.width),) * 2)
-            for ref, result in zip((refs.dk, refs.dv), results, strict=True):
-                rows = rows_of(batch, first_key, kv_head, k.shape)
-                by_row.store(ref.at[:, pl.ds(own_column, tile.width)], rows, result)
+            write = lambda ref, sums: by_row.store(ref, rows_of(batch, first_key, kv_head, k.shape), sums)
+            emitter = Emitter(locate, emit) if with_dq else None
+            Consumer(refs, tile, logits, warpgroup, steps, masked, emitter, k_columns, v_columns).run(
+                (refs.dk, refs.dv), write
+            )
             if with_dq:
                 plgpu.wait_smem_to_gmem(0)
 
-        # A cap, or turns at the tensor cores, cost the consumers a few more registers.
-        roles.specialize(tile.consumers, consume, produce, 40 if with_dq and scoring.cap is None else 24)
+        # Narrower sums leave the producer more registers, which it needs to load row by row.
+        roles.specialize(tile.consumers, consume, produce, 40 if max(k_columns, v_columns) < tile.dim else 24)
 
     matrices = [by_token(x, STEP_ROWS) for x in queries[:2]]
     vectors = [pad_tokens(x, STEP_ROWS).mT for x in queries[2:]]
-    dq = in_place.new_ref(jnp.zeros(matrices[0].shape, jnp.float32)) if with_dq else None
+    dq = in_place.new_zeros((*matrices[0].shape[:2], heads * k_columns), queries.delta) if with_dq else None
     swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     staged = plgpu.SMEM((tile.consumers, STEP_ROWS, staged_width), jnp.float32, transforms=swizzled)
-    spare = int(not with_dq and dim == tile.width)  # Up to head size 128, a further stage fits where dSᵀ would be.
     results = launch(
         "attention_backward",
         body,
-        grid=(batch_size, kv_heads, bands.steps.shape[1]),
+        grid=(order.count,),
         inputs={
             "queries": Queries(*matrices, *vectors),
             "k": by_token(k, tile.keys),
             "v": by_token(v, tile.keys),
             "bands": bands,
+            "query_padding": Padding.of(real.queries, STEP_ROWS),
+            "key_padding": Padding.of(real.keys, tile.keys),
             "dq": dq,
             "scale": scale_input(scoring.scale),
         },
-        outputs=dict.fromkeys(("dk", "dv"), jax.ShapeDtypeStruct((k.size // dim, dim), dtype)),
+        outputs={name: jax.ShapeDtypeStruct((k.size // dim, x.shape[3]), dtype) for name, x in (("dk", k), ("dv", v))},
         scratch={
             "staged": staged if with_dq else None,
-            **tile.scratch(dtype, key_copies=2, query_copies=len(queries), spare_stages=spare),
-            **(tile.dq_scratch(dtype) if with_dq else {"ping_pong": roles.PingPong.allocate(True)}),
+            **tile.scratch(dtype, key_copies=2, query_copies=len(queries), with_dq=with_dq),
         },
         warpgroups=tile.consumers + 1,
     )
     if with_dq:
-        dq = scaled(in_place.freeze(dq)[:, :tokens], scoring.scale).astype(dtype).reshape(queries.q.shape)
-    return dq, results["dk"].reshape(k.shape), results["dv"].reshape(k.shape)
+        dq = in_place.freeze(dq).reshape(batch_size, -1, heads, k_columns)[:, :tokens, :, :dim]
+        dq = scaled(dq, scoring.scale).astype(dtype)
+    return dq, results["dk"].reshape(k.shape), results["dv"].reshape(v.shape)

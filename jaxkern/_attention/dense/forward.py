@@ -1,18 +1,22 @@
-"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, 128 queries of one head a block.
+"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, 128 queries of one head a job.
 
 A producer warpgroup fills a ring of K tiles and a ring of V tiles by TMA, over the band that the queries see. Two
-consumers run `Mainloop`, each on 64 of the queries.
+consumers run `Mainloop`, each on 64 of the queries. They fetch the next job's queries beside this one's last product.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxkern._attention.dense.bands import Bands, rows_of
+from jaxkern._attention import heads
+from jaxkern._attention.dense.bands import Bands
+from jaxkern._attention.dense.loading import Padding, by_token
+from jaxkern._attention.dense.query_tile import QueryTile, drain_keys, order_of, with_rings
 from jaxkern._attention.scoring import Scoring
-from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._attention.spans import Ranges, Real
 from jaxkern._flash.forward import Mainloop
 from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._flash.softmax import Logits, Softmax
@@ -20,87 +24,109 @@ from jaxkern._gpu import cp_async, fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, launch
 from jaxkern._gpu.ring import Ring
-
-CONSUMERS = 2
-ROWS = CONSUMERS * fragments.ROWS
-# By the head size of q and k: the keys in a tile, and the stages of the K and V rings. At 192, values have 128.
-TILES = {64: (128, 4, 4), 128: (128, 3, 3), 192: (128, 2, 2), 256: (64, 3, 2)}
+from jaxkern._gpu.sm90.jobs import Jobs
 
 
-def by_token(x: jax.Array, multiple: int) -> jax.Array:
-    """`[B, T, H, D]` as TMA reads it: a row for each token, in whole tiles."""
-    return pad_tokens(x.reshape(*x.shape[:2], -1), multiple)
+class Schedule(NamedTuple):
+    keys: int  # In a tile.
+    k_stages: int
+    v_stages: int
+    consumers: int = 2
+    ping_pong: bool = True
 
 
-def stream_keys(
-    refs: Refs, batch: jax.Array, kv_head: jax.Array, first_key: Callable[[jax.Array], jax.Array], steps: jax.Array
-) -> None:
-    """The producer: fills `k_ring` and `v_ring` from `k` and `v`."""
-
-    @pl.loop(0, steps)
-    def _(step: jax.Array) -> None:
-        for ref, ring in ((refs.k, refs.k_ring), (refs.v, refs.v_ring)):
-            _, keys, dim = ring.buffers.shape
-            ring.fill(step, ref.at[batch, pl.ds(first_key(step), keys), pl.ds(kv_head * dim, dim)])
-
-    refs.k_ring.drain(steps)
-    refs.v_ring.drain(steps)
+# By the width of the tiles of q and k. At 192, values have 128.
+SCHEDULES = {64: Schedule(128, 4, 4), 128: Schedule(128, 3, 3), 192: Schedule(128, 2, 2), 256: Schedule(64, 3, 2)}
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
-    """`(out, lse)`. All of `v` has to be finite, seen or not."""
-    (batch_size, _, heads, dim), dtype, group = q.shape, q.dtype, q.shape[2] // k.shape[2]
-    keys, k_stages, v_stages = TILES[dim]
-    bands = Bands.of(seen, ROWS, keys)
-    tiles, v_dim = bands.steps.shape[1], v.shape[3]
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
+    """`(out, lse)`. The mask deals with padding in `q` and `k`."""
+    dim, v_dim, dtype = q.shape[3], v.shape[3], q.dtype
+    width, v_width = heads.tile_widths(dim, v_dim)
+    keys, k_stages, v_stages, consumers, ping_pong = SCHEDULES[width]
+    bands = Bands.of(seen, consumers * fragments.ROWS, keys)
+    order = order_of(q, k, bands)
+    jobs = Jobs(order.count)
 
-    def body(refs: Refs, batch: jax.Array, kv_head: jax.Array, index: jax.Array, member: jax.Array) -> None:
-        tile = tiles - 1 - index  # The longest first.
-        first_step, steps = (refs.bands.steps[batch, tile, i] for i in range(2))
-        first_key = lambda step: pl.multiple_of((first_step + step) * keys, keys)
+    def body(refs: Refs, block: jax.Array) -> None:
+        refs = with_rings(refs, order.kv_heads)
+        tile_of = lambda job: QueryTile.of(order, job, refs.bands)
+
+        def produce() -> None:
+            drain_keys(refs, jobs.produce(refs, block, lambda job, n: tile_of(job).stream_keys(refs, n), jnp.int32(0)))
 
         def consume(warpgroup: jax.Array) -> None:
-            first_row, q_tile = tile * ROWS + warpgroup * fragments.ROWS, refs.q_tiles.at[warpgroup]
-            locate = lambda: rows_of(batch, first_row, kv_head * group + member, q.shape)
-            by_row.fetch(refs.q, locate(), q_tile)
-            cp_async.commit()
-            mask = refs.bands.mask(batch, first_row)
-            cp_async.wait(warpgroup=True)
+            q_tile = refs.q_tiles.at[warpgroup]
 
-            mask_at = lambda step: lambda scores: mask(scores, first_key(step), -jnp.inf)
-            logits = Logits(read_scale(scoring.scale, refs.scale, batch), scoring.cap)
-            loop = Mainloop(q_tile, refs.k_ring, refs.v_ring, steps, mask_at, logits, refs.ping_pong, warpgroup)
-            if refs.sinks is None:
-                out, softmax = loop.run(Softmax.empty(fragments.ROWS))
-            else:
-                out, softmax = loop.run(Softmax.of(by_row.gather(refs.sinks, locate())))
-            by_row.store(refs.out, locate(), softmax.normalize(out))
-            by_row.scatter(refs.lse, locate(), softmax.lse())
+            def fetch_queries(job: jax.Array) -> None:
+                @pl.when(job < jobs.count)
+                def _() -> None:  # Each warp overwrites only the rows that its own products read.
+                    by_row.fetch(refs.q, tile_of(job).rows(warpgroup, q.shape), q_tile)
+                    cp_async.commit()
 
-        roles.specialize(CONSUMERS, consume, lambda: stream_keys(refs, batch, kv_head, first_key, steps))
+            def attend(job: jax.Array, taken: jax.Array, following: Callable[[], jax.Array]) -> jax.Array:
+                own = tile_of(job)
+                locate, mask = (
+                    lambda: own.rows(warpgroup, q.shape),
+                    refs.bands.mask(own.batch, own.first_row(warpgroup)),
+                )
+                mask_at = lambda step: lambda scores: mask(scores, own.first_key(step, keys), -jnp.inf)
+                logits = Logits(read_scale(scoring.scale, refs.scale, own.batch), scoring.cap)
+                sinks = None if refs.sinks is None else by_row.gather(refs.sinks, locate())
+                softmax = Softmax.empty(fragments.ROWS) if sinks is None else Softmax.of(sinks)
+                cp_async.wait(warpgroup=True)
+                rings = refs.k_ring, refs.v_ring
+                loop = Mainloop(
+                    q_tile,
+                    *rings,
+                    own.steps,
+                    mask_at,
+                    logits,
+                    refs.ping_pong,
+                    warpgroup,
+                    taken,
+                    *map(fragments.columns_for, (dim, v_dim)),
+                )
+                out, softmax = loop.run(softmax, after_scores=lambda: fetch_queries(following()))
+                by_row.store(refs.out, locate(), softmax.normalize(out))
+                by_row.scatter(refs.lse, locate(), softmax.lse())
+                return taken + own.steps
+
+            fetch_queries(block)
+            refs.ping_pong.begin(warpgroup)
+            jobs.consume(refs, block, attend, jnp.int32(0))
+            refs.ping_pong.end(warpgroup)
+
+        roles.specialize(consumers, consume, produce, 40 if consumers == 2 else 32)
 
     tile = lambda *shape: smem.tiled(*shape, dtype=dtype)
-    ring = lambda stages, width: Ring.allocate(tile(stages, keys, width), stages, copies=1, consumers=CONSUMERS)
+    ring = lambda stages, columns: Ring.allocate(tile(stages, keys, columns), stages, copies=1, consumers=consumers)
     rows = q.size // dim
     results = launch(
         "attention_forward",
         body,
-        grid=(batch_size, heads // group, tiles, group),
+        grid=(jobs.blocks,),
         inputs={
             "q": q.reshape(rows, dim),
             "k": by_token(k, keys),
             "v": by_token(v, keys),
             "bands": bands,
+            "k_padding": None,
+            "v_padding": Padding.of(real.keys, keys),
             "scale": scale_input(scoring.scale),
             "sinks": None if scoring.sinks is None else scoring.sinks.reshape(rows),
+            **jobs.inputs(),
         },
         outputs={"out": jax.ShapeDtypeStruct((rows, v_dim), dtype), "lse": jax.ShapeDtypeStruct((rows,), jnp.float32)},
         scratch={
-            "q_tiles": tile(CONSUMERS, fragments.ROWS, dim),
-            "k_ring": ring(k_stages, dim),
-            "v_ring": ring(v_stages, v_dim),
-            "ping_pong": roles.PingPong.allocate(True),
+            "q_tiles": tile(consumers, fragments.ROWS, width),
+            "k_ring": ring(k_stages, width),
+            "v_ring": ring(v_stages, v_width),
+            "ping_pong": roles.PingPong.allocate(ping_pong, consumers),
+            **jobs.scratch(consumers),
         },
-        warpgroups=CONSUMERS + 1,
+        warpgroups=consumers + 1,
     )
     return results["out"].reshape(*q.shape[:-1], v_dim), results["lse"].reshape(q.shape[:-1])

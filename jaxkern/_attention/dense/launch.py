@@ -1,4 +1,4 @@
-"""Prepares the dense kernels' inputs: only the keys in reach, and no NaN in padding, since zero times NaN is NaN."""
+"""Prepares the dense kernels' inputs: only the keys in reach, and which tokens are padding."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,10 +11,9 @@ from jaxkern._attention.dense.backward import backward
 from jaxkern._attention.dense.forward import forward
 from jaxkern._attention.dense.query_gradient import query_gradient
 from jaxkern._attention.scoring import Scoring
-from jaxkern._attention.spans import Ranges, Spans, take_runs
+from jaxkern._attention.spans import Ranges, Real, Spans, take_runs
 from jaxkern._common.dispatch import Choice
-from jaxkern._common.masking import only
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 
 
 class _Kernels(NamedTuple):
@@ -35,9 +34,8 @@ def _in_reach(spans: Spans, x: jax.Array) -> jax.Array:
     return take_runs(x, spans.first_in_reach(0, spans.queries), spans.reach(spans.queries))
 
 
-def _cleaned(spans: Spans, x: jax.Array) -> jax.Array:
-    x = _in_reach(spans, x)
-    return only(_in_reach(spans, spans.real_keys), x) if spans.padded else x
+def _real(spans: Spans) -> Real:
+    return Real(spans.keys_seen().any, _in_reach(spans, spans.real_keys)) if spans.padded else Real()
 
 
 def _seen(spans: Spans) -> Ranges:
@@ -49,22 +47,20 @@ def attend(
     choice: Choice, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`."""
-    return _kernels(choice).forward(q, _in_reach(spans, k), _cleaned(spans, v), _seen(spans), scoring)
+    return _kernels(choice).forward(q, _in_reach(spans, k), _in_reach(spans, v), _real(spans), _seen(spans), scoring)
 
 
 def gradients(
     choice: Choice, queries: Queries, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring, deterministic: bool
 ) -> tuple[jax.Array, ...]:
     """`(dq, dk, dv)`. One kernel gives all three and sums dq atomically, or else dq has a kernel of its own."""
-    if spans.padded:
-        real = spans.keys_seen().any
-        queries = queries._replace(q=only(real, queries.q), d_out=only(real, queries.d_out))
-    kernels, operands = _kernels(choice), (queries, _cleaned(spans, k), _cleaned(spans, v))
+    kernels, operands = _kernels(choice), (queries, _in_reach(spans, k), _in_reach(spans, v), _real(spans))
     seen_by = Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
     dq, dk, dv = kernels.backward(*operands, seen_by, scoring, with_dq=not deterministic)
     if deterministic:
         dq = kernels.query_gradient(*operands, _seen(spans), scoring)
     if dk.shape != k.shape:
         place = jax.vmap(lambda row, run, at: lax.dynamic_update_slice_in_dim(row, run, at, 0))
-        dk, dv = (place(jnp.zeros_like(k), x, spans.first_in_reach(0, spans.queries)) for x in (dk, dv))
+        first = spans.first_in_reach(0, spans.queries)
+        dk, dv = place(jnp.zeros_like(k), dk, first), place(jnp.zeros_like(v), dv, first)
     return dq, dk, dv

@@ -14,11 +14,13 @@ from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
 from jaxkern._attention.scoring import Scoring, scaled
-from jaxkern._attention.spans import Ranges
-from jaxkern._flash.backward import Queries
+from jaxkern._attention.spans import Ranges, Real
+from jaxkern._common.masking import only
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import scale_input
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch, padded
+from jaxkern._triton.products import dot
 from jaxkern._triton.softmax import FLOOR, HIDDEN, LOG2_E
 
 
@@ -70,7 +72,7 @@ def attention_forward(
     for first in range(start, end, c.tile_keys):
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
-        scores = softmax.squash(tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim))), scale, c)
+        scores = softmax.squash(dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim))), scale, c)
         scores = tl.where(softmax.within(key, lows, highs), scores, HIDDEN)
         values = rows.load(v, key_rows, v_channels, c.v_dim)
         weighted, peak, total = softmax.update(weighted, peak, total, scores, gain, values)
@@ -123,23 +125,42 @@ def attention_dq(
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
         k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
-        squashed = softmax.squash(tl.dot(q_tile, tl.trans(k_tile)), scale, c)
+        squashed = softmax.squash(dot(q_tile, tl.trans(k_tile)), scale, c)
         weights = tl.where(softmax.within(key, lows, highs), tl.exp2(squashed * gain - own_lse[:, None]), 0.0)
         if c.capped:
             weights *= 1 - squashed * squashed
-        d_scores = weights * (tl.dot(d_tile, tl.trans(v_tile)) - own_delta[:, None])
-        q_sum = tl.dot(d_scores.to(k_tile.dtype), k_tile, q_sum)
+        d_scores = weights * (dot(d_tile, tl.trans(v_tile)) - own_delta[:, None])
+        q_sum = dot(d_scores.to(k_tile.dtype), k_tile, q_sum)
     rows.store(dq, own, channels, c.dim, q_sum * scale)
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+def _cleared(real: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if real is None else only(real, x)
+
+
+def _operands(queries: Queries, k: jax.Array, v: jax.Array, real: Real) -> dict[str, jax.Array]:
+    """With zeros for padding, since zero times NaN is NaN."""
+    queries = queries._replace(q=_cleared(real.queries, queries.q), d_out=_cleared(real.queries, queries.d_out))
+    return {**queries._asdict(), "k": _cleared(real.keys, k), "v": _cleared(real.keys, v)}
+
+
+def forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
     packed, each = q.shape[1] * q.shape[2] // k.shape[2], q.shape[:3]
-    tile = Tile.for_queries(packed, max(q.shape[3], v.shape[3]))
+    tile = Tile.for_queries(packed, max(q.shape[3], v.shape[3]), q.dtype)
     tiles = -(-packed // tile.rows)
     results = launch(
         attention_forward,
         len(q) * k.shape[2] * tiles,
-        {"q": q, "k": k, "v": v, **seen._asdict(), "scales": scale_input(scoring.scale), "sinks": scoring.sinks},
+        {
+            "q": q,
+            "k": k,
+            "v": _cleared(real.keys, v),
+            **seen._asdict(),
+            "scales": scale_input(scoring.scale),
+            "sinks": scoring.sinks,
+        },
         {"out": ShapeDtypeStruct((*each, v.shape[3]), q.dtype), "lse": ShapeDtypeStruct(each, jnp.float32)},
         **sizes(q, k, tile),
         **weighing(v, scoring),
@@ -149,14 +170,14 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Sco
 
 
 def backward(
-    queries: Queries, k: jax.Array, v: jax.Array, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
-    tile, like = Tile.for_gradients(max(k.shape[3], v.shape[3])), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
-    tiles = -(-k.shape[1] // tile.keys)
+    tile = Tile.for_gradients(max(k.shape[3], v.shape[3]), k.dtype)
+    tiles, like = -(-k.shape[1] // tile.keys), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
     results = launch(
         attention_backward,
         len(k) * k.shape[2] * tiles,
-        {**queries._asdict(), "k": k, "v": v, **seen_by._asdict(), "scales": scale_input(scoring.scale)},
+        {**_operands(queries, k, v, real), **seen_by._asdict(), "scales": scale_input(scoring.scale)},
         {"dq": jnp.zeros(queries.q.shape, jnp.float32) if with_dq else None, "dk": like(k), "dv": like(v)},
         **sizes(queries.q, k, tile),
         **weighing(v, scoring),
@@ -165,15 +186,19 @@ def backward(
     return scaled(results["dq"], scoring.scale).astype(k.dtype) if with_dq else None, results["dk"], results["dv"]
 
 
-def query_gradient(queries: Queries, k: jax.Array, v: jax.Array, seen: Ranges, scoring: Scoring) -> jax.Array:
+def query_gradient(
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
+) -> jax.Array:
     q, wide = queries.q, max(k.shape[3], v.shape[3]) > 128
     packed = q.shape[1] * q.shape[2] // k.shape[2]
     tile = Tile(min(padded(packed), 32 if wide else 64), keys=32, warps=4, stages=2)  # It fits 99 KB of shared memory.
+    if q.dtype == jnp.float32:
+        tile = tile._replace(keys=16, stages=1)
     tiles = -(-packed // tile.rows)
     return launch(
         attention_dq,
         len(q) * k.shape[2] * tiles,
-        {**queries._asdict(), "k": k, "v": v, **seen._asdict(), "scales": scale_input(scoring.scale)},
+        {**_operands(queries, k, v, real), **seen._asdict(), "scales": scale_input(scoring.scale)},
         {"dq": ShapeDtypeStruct(q.shape, q.dtype)},
         **sizes(q, k, tile),
         **weighing(v, scoring),

@@ -33,15 +33,16 @@ class Shared:
 
     ref: Ref
     transposed: bool = False
+    columns: int | None = None  # Of `ref`, if only the first ones count. A multiple of 16.
     transforms: ClassVar[tuple] = smem.TILED  # From JAX 0.12 on, a reference does not tell its own.
 
     @property
     def T(self) -> Self:
-        return type(self)(self.ref, not self.transposed)
+        return dataclasses.replace(self, transposed=not self.transposed)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.ref.shape[:: -1 if self.transposed else 1]
+        return (self.ref.shape[0], self.columns or self.ref.shape[1])[:: -1 if self.transposed else 1]
 
 
 class Tile(Shared):

@@ -14,7 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
-from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, accumulate
+from jaxkern._flash.backward import Consumer
+from jaxkern._flash.key_tile import STEP_ROWS, KeyTile, Queries
+from jaxkern._flash.late_dq import Emitter
 from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._gpu import cp_async, fragments, roles
 from jaxkern._gpu import rows as by_row
@@ -31,8 +33,8 @@ from jaxkern._moba.mosaic.entries import (
 )
 
 
-def backward_keys(block_size: int, dim: int) -> int:
-    return KeyTile.dividing(pl.cdiv(block_size, fragments.ROWS) * fragments.ROWS, dim).keys
+def backward_keys(block_size: int, k: jax.Array) -> int:
+    return KeyTile.dividing(pl.cdiv(block_size, fragments.ROWS) * fragments.ROWS, k.shape[3]).keys
 
 
 def backward(
@@ -52,7 +54,7 @@ def backward(
     """
     (*_, heads, dim), keys, pieces = queries.q.shape, cut.keys, cut.number
     tile = KeyTile(keys, dim)
-    lag = tile.stages - 2  # Steps that are on their way while the producer waits for a stage.
+    lag = tile.stages(with_dq=True) - 2  # Steps that are on their way while the producer waits for a stage.
 
     def body(refs: Refs, index: jax.Array, piece: jax.Array) -> None:
         run, ring = refs.lists.run(index), refs.steps
@@ -89,6 +91,7 @@ def backward(
 
         def consume(warpgroup: jax.Array) -> None:
             logits = run_logits(refs.lists, run, scale, refs.scale)
+            first_key = piece * keys + tile.first_key(warpgroup)
 
             def emit(entries: jax.Array, columns: Any, dq: jax.Array) -> None:
                 by_row.store(refs.dq.at[:, columns], part_rows(entries, piece, pieces), dq * logits.scale)
@@ -96,22 +99,18 @@ def backward(
             def mask(_: jax.Array, weights: jax.Array) -> jax.Array:
                 if not cut.ragged:
                     return weights
-                key = fragments.numbers(piece * keys + tile.share(warpgroup)[0])
-                return jnp.where(fragments.per_row(key, weights) < cut.size, weights, 0.0)
+                return jnp.where(fragments.per_row(fragments.numbers(first_key), weights) < cut.size, weights, 0.0)
 
-            locate = lambda step: entry_tile(refs.lists, run, step)
-            results = accumulate(refs, tile, logits, warpgroup, steps, mask=mask, locate=locate, emit=emit)
-            own_key, own_column = tile.share(warpgroup)
-            if refs.targets is None:
-                token = fragments.numbers(run.batch * k.shape[1] + run.first_key + piece * keys + own_key)
-                rows = lambda: token * box.kv_heads + run.kv_head
-            else:
-                key = fragments.numbers(piece * keys + own_key)
-                rows = lambda: key * refs.targets[index, 1] + refs.targets[index, 0]
-            for ref, result in zip(refs.sums, results, strict=True):
-                target = ref.at[:, pl.ds(own_column, tile.width)]
-                own = in_block(rows(), piece * keys + own_key, cut) if cut.ragged else rows()
-                by_row.scatter(target, own, result, add=True)
+            def write(ref: Any, sums: jax.Array) -> None:
+                if refs.targets is None:
+                    token = fragments.numbers(run.batch * k.shape[1] + run.first_key + first_key)
+                    rows = token * box.kv_heads + run.kv_head
+                else:
+                    rows = fragments.numbers(first_key) * refs.targets[index, 1] + refs.targets[index, 0]
+                by_row.scatter(ref, in_block(rows, first_key, cut) if cut.ragged else rows, sums, add=True)
+
+            emitter = Emitter(lambda step: entry_tile(refs.lists, run, step), emit)
+            Consumer(refs, tile, logits, warpgroup, steps, mask, emitter).run(refs.sums, write)
 
         pl.when(run.count > 0)(lambda: roles.specialize(tile.consumers, consume, produce))
 
@@ -131,7 +130,7 @@ def backward(
             "targets": targets,
         },
         outputs={"dq": jax.ShapeDtypeStruct((box.entries * pieces, dim), k.dtype)},
-        scratch=tile.scratch(k.dtype, key_copies=1, query_copies=1) | tile.dq_scratch(k.dtype),
+        scratch=tile.scratch(k.dtype, key_copies=1, query_copies=1, with_dq=True),
         warpgroups=tile.consumers + 1,
     )["dq"]
     return dq.reshape(*box.shape, box.picks, pieces, dim), *map(in_place.freeze, sums)

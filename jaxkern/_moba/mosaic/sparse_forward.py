@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._flash.backward import KeyTile
+from jaxkern._flash.key_tile import KeyTile
 from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._flash.softmax import Softmax
 from jaxkern._gpu import cp_async, fragments, launch, roles, smem

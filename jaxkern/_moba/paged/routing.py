@@ -1,7 +1,7 @@
 """Picks each query's earlier blocks from the means of their pages.
 
 The queries are cut into tiles, each of one sequence. To MoBA's routing kernel a tile is a batch row, which has its
-sequence's means beside it.
+sequence's means beside it. Gathering those would be most of a decode step, which reads them where they lie instead.
 """
 
 import math
@@ -15,27 +15,37 @@ from jax.custom_batching import sequential_vmap
 
 from jaxkern._attention.spans import Ranges
 from jaxkern._attention.xla import by_kv_head, in_chunks, product
+from jaxkern._common import dispatch
 from jaxkern._common.dispatch import Choice
 from jaxkern._moba import launch
 from jaxkern._moba.blocks import MAX_TOP_K, TERMS, most_earlier
 from jaxkern._moba.mosaic.routing import SHAPES
+from jaxkern._moba.paged.gates import MAX_ROWS, gates
 from jaxkern._paged import means
 from jaxkern._paged.batch import Batch, Options, owners
 from jaxkern._paged.indexing import put, take
 
 
 class Rank(NamedTuple):
-    """`best(q [tiles, T, Hq, D], means [tiles, blocks, Hkv, D], earlier, top_k)` gives blocks, or −1, in any order."""
+    """`best(q [tiles, T, Hq, D], the pages' means, table [tiles, blocks, pages], earlier, top_k)`.
 
-    best: Callable[[jax.Array, jax.Array, Ranges, int], jax.Array]
+    It gives blocks, or −1, in any order.
+    """
+
+    best: Callable[[jax.Array, jax.Array, jax.Array, Ranges, int], jax.Array]
     gate_bytes: int  # Of memory, for each query head and block.
 
 
-def _best(q: jax.Array, block_means: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
-    gates = product("bthgd,bnhd->bthgn", by_kv_head(q, block_means), block_means).reshape(*q.shape[:3], -1)
+def _largest(gates: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
     eligible = (jnp.arange(gates.shape[3]) < earlier.high[..., None, None]) & ~jnp.isnan(gates)
     best, blocks = lax.top_k(jnp.where(eligible, jnp.where(gates == 0, 0, gates), -jnp.inf), top_k)  # −0 ties with 0.
     return jnp.where(best > -jnp.inf, blocks, -1).astype(jnp.int32)
+
+
+def _best(q: jax.Array, page_means: jax.Array, table: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
+    block_means = take(page_means, table).mean(axis=2)
+    gates = product("bthgd,bnhd->bthgn", by_kv_head(q, block_means), block_means)
+    return _largest(gates.reshape(*q.shape[:3], -1), earlier, top_k)
 
 
 XLA = Rank(_best, gate_bytes=12)  # A gate, and its place and itself again in a sort.
@@ -51,7 +61,11 @@ def obstacle(choice: Choice, head_size: int, top_k: int) -> str | None:
 
 
 def kernel(choice: Choice) -> Rank:
-    def best(q: jax.Array, block_means: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
+    def best(q: jax.Array, page_means: jax.Array, table: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
+        if choice.implementation == "mosaic" and q.shape[1] * q.shape[2] // page_means.shape[1] <= MAX_ROWS:
+            dispatch.in_xla(choice.operation, "top-k of the gates", "for a few queries, the kernel gives only gates")
+            return _largest(gates(q, page_means, table), earlier, top_k)
+        block_means = take(page_means, table).mean(axis=2)
         run = lambda *arrays: launch.kernels(choice).route(*arrays, top_k)
         # jax-triton has no rule for `vmap`, so mapped pools take turns.
         return (sequential_vmap(run) if choice.implementation == "triton" else run)(q, block_means, earlier)
@@ -80,9 +94,8 @@ def route(
 
     def some_tiles(_: jax.Array, *arrays: jax.Array) -> jax.Array:
         q, table, position = (x[0] for x in arrays)
-        block_means = take(stored, table).reshape(len(q), blocks, pages, -1, dim).mean(axis=2)
-        earlier = jnp.maximum(position, 0) // size
-        return rank.best(q, block_means, Ranges(jnp.zeros_like(earlier), earlier), top_k)[None]
+        earlier, table = jnp.maximum(position, 0) // size, table.reshape(len(q), blocks, pages)
+        return rank.best(q, stored[:, 0], table, Ranges(jnp.zeros_like(earlier), earlier), top_k)[None]
 
     def of_tiles(*arrays: jax.Array) -> jax.Array:
         return in_chunks(some_tiles, share(tiles, room // tile_bytes), *(x[None] for x in arrays))[0]

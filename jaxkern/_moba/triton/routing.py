@@ -12,9 +12,10 @@ from triton.language import constexpr, tensor
 
 from jaxkern._attention.dense.triton import query_tile, sizes
 from jaxkern._attention.spans import Ranges
-from jaxkern._moba.blocks import TERMS, as_terms
+from jaxkern._moba.blocks import as_terms
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch
+from jaxkern._triton.products import dot
 from jaxkern._triton.softmax import HIDDEN
 
 _FAR = tl.constexpr(2**30)
@@ -35,7 +36,7 @@ def moba_route(q: tensor, means: tensor, low: tensor, high: tensor, picks: tenso
         for term in range(c.terms):
             block = ((c.terms - 1 - term) * c.batch + batch) * c.keys + slot  # The small terms first.
             mean_rows = tl.where(slot < end, rows.of_head(block, kv_head, c.kv_heads), -1)
-            gates = tl.dot(q_tile, tl.trans(rows.load(means, mean_rows, channels, c.dim)), gates)
+            gates = dot(q_tile, tl.trans(rows.load(means, mean_rows, channels, c.dim)), gates)
         gates = tl.where(softmax.within(slot, lows, highs) & (gates > HIDDEN), gates, HIDDEN)  # NaN is never picked.
         top, worst = tl.max(gates, 1), tl.min(best, 1)
         while tl.max((top > worst).to(tl.int32), 0) > 0:
@@ -51,17 +52,21 @@ def moba_route(q: tensor, means: tensor, low: tensor, high: tensor, picks: tenso
 
 def route(q: jax.Array, means: jax.Array, earlier: Ranges, top_k: int) -> jax.Array:
     """`[B, Tq, Hq, top_k]`: blocks counted from each query's first earlier one, and −1 where there are fewer."""
-    tile, kv_heads = Tile(rows=64, keys=64, warps=4, stages=1), means.shape[2]
+    wide, kv_heads = q.dtype == jnp.float32, means.shape[2]
+    tile, terms = (
+        Tile(rows=64, keys=32 if wide else 64, warps=4, stages=1),
+        means[None] if wide else as_terms(means, q.dtype),
+    )
     tiles = -(-q.shape[1] * q.shape[2] // (kv_heads * tile.rows))
     return launch(
         moba_route,
         len(q) * kv_heads * tiles,
-        {"q": q, "means": as_terms(means, q.dtype), **earlier._asdict()},
+        {"q": q, "means": terms, **earlier._asdict()},
         {"picks": jax.ShapeDtypeStruct((*q.shape[:3], top_k), jnp.int32)},
         **sizes(q, means, tile),
         tiles=tiles,
         batch=len(q),
-        terms=TERMS,
+        terms=len(terms),
         top_k=top_k,
         places=max(triton.next_power_of_2(top_k), 8),
     )["picks"]

@@ -14,11 +14,12 @@ from triton.language import constexpr, tensor
 
 from jaxkern._attention.dense.triton import sizes, weighing
 from jaxkern._attention.scoring import Scoring
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._moba.lists import Box, Lists, Pieces, Run
 from jaxkern._triton import rows, softmax
 from jaxkern._triton.launch import Tile, launch, padded
+from jaxkern._triton.products import dot
 from jaxkern._triton.softmax import HIDDEN
 
 _FIELDS = tl.constexpr(len(Run._fields))
@@ -68,7 +69,7 @@ def moba_forward(
         for key in range(0, c.block_size, c.tile_keys):
             keys = key + tl.arange(0, c.tile_keys)
             key_rows = _in_block(first_key + keys * c.kv_heads, keys, c)
-            scores = tl.dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
+            scores = dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim)))
             if c.ragged:
                 scores = tl.where((keys < c.block_size)[None, :], scores, HIDDEN)
             values = rows.load(v, key_rows, channels, c.dim)
@@ -114,8 +115,8 @@ def forward_keys(block_size: int, dim: int) -> int:
     return block_size
 
 
-def backward_keys(block_size: int, dim: int) -> int:
-    keys = Tile.for_gradients(dim).keys
+def backward_keys(block_size: int, k: jax.Array) -> int:
+    keys = Tile.for_gradients(k.shape[3], k.dtype).keys
     return keys if block_size % keys == 0 else min(keys, 64, padded(block_size))
 
 
@@ -124,7 +125,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     """Out `[*box.shape, picks, 1, D]` and its LSE. Only picks are written."""
     shape, dim = (*box.shape, box.picks, cut.number), q.shape[3]
-    tile = Tile.for_queries(min(box.tokens * box.group, 64), dim)
+    tile = Tile.for_queries(min(box.tokens * box.group, 64), dim, q.dtype)
     tile = tile._replace(keys=min(tile.keys, padded(cut.size)))
     results = launch(
         moba_forward,
@@ -159,7 +160,7 @@ def backward(
         len(lists.runs) * pieces,
         {**queries._asdict(), "k": k, "v": v, **lists._asdict(), "scales": scale_input(scale), "targets": targets},
         {"dk": sums[0], "dv": sums[1], "dq": ShapeDtypeStruct((*box.shape, box.picks, pieces, dim), k.dtype)},
-        **sizes(queries.q, k, Tile.for_gradients(dim)._replace(keys=cut.keys)),
+        **sizes(queries.q, k, Tile.for_gradients(dim, k.dtype)._replace(keys=cut.keys)),
         **weighing(v, Scoring(scale)),
         box_kv_heads=box.kv_heads,
         picks=box.picks,

@@ -117,7 +117,10 @@ class _Block:
 
         logits = options.logits(refs.scale, item.sequence)
         loop = Mainloop(q_tile, k_ring, refs.v_ring[0], item.steps, mask, logits, refs.ping_pong, warpgroup)
-        self.epilogue(warpgroup, *loop.run(softmax, overlap=self.schedule.overlap))
+        refs.ping_pong.begin(warpgroup)
+        out, softmax = loop.run(softmax, overlap=self.schedule.overlap)
+        refs.ping_pong.end(warpgroup)
+        self.epilogue(warpgroup, out, softmax)
 
     def epilogue(self, warpgroup: jax.Array, out: jax.Array, softmax: Softmax) -> None:
         refs, item, rows = self.refs, self.item, self.locate(warpgroup)[0]

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._common import in_place
-from jaxkern._flash.backward import Queries
+from jaxkern._common.masking import covered
+from jaxkern._flash.key_tile import Queries
 from jaxkern._gpu import fragments
 from jaxkern._paged import plan
 from jaxkern._paged.batch import Batch, Options
@@ -52,6 +53,7 @@ PACKED_DECODE = {
     256: (packed_decode.Schedule(1, 2, 2), packed_decode.Schedule(2, 2, 2)),
 }
 PACKED_IN_FLIGHT = 32 * 1024  # An SM needs about this many bytes on their way to keep its share of the bandwidth.
+_FEW_PAIRS = 2**14  # Of a token and a sequence.
 
 
 def _packed_schedule(batch: Batch, longest: int) -> packed_decode.Schedule:
@@ -77,17 +79,19 @@ def obstacle(cache: PagedKVCache) -> str | None:
     return None
 
 
-def _blank(options: Options, shape: tuple[int, ...], fill: float, dtype: Any) -> Any:
+def _blank(filled: bool, shape: tuple[int, ...], fill: float, dtype: Any) -> Any:
     """A reference for the kernels to write. Only a ragged batch can have rows that they leave alone."""
-    return in_place.new_ref(jnp.full(shape, fill, dtype) if options.ragged else lax.empty(shape, dtype))
+    return in_place.new_ref(jnp.full(shape, fill, dtype) if filled else lax.empty(shape, dtype))
 
 
 def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`. Sequences whose rows fit one warpgroup go to a decode kernel, and the rest to prefill."""
     (tokens, q_heads, dim), q_len = batch.q.shape, batch.sequences.q_len
+    # A step's LSE is masked afterwards, which takes no launch if nobody reads it.
+    masks_lse = options.ragged and tokens * len(q_len) <= _FEW_PAIRS
     results = (
-        _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype),
-        _blank(options, (tokens * q_heads,), -jnp.inf, jnp.float32),
+        _blank(options.ragged, (tokens * q_heads, dim), 0, batch.q.dtype),
+        _blank(options.ragged and not masks_lse, (tokens * q_heads,), -jnp.inf, jnp.float32),
     )
 
     def run(
@@ -132,7 +136,10 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
     if options.max_q_len > short:
         prefill = functools.partial(run_floats, "prefill", PREFILL[dim], options.max_q_len)
         unpack.over_floats(prefill, batch.only(q_len > short), options, tuning.scratch_bytes)
-    return in_place.freeze(results[0]), in_place.freeze(results[1])
+    out, lse = map(in_place.freeze, results)
+    if masks_lse:
+        lse = jnp.where(covered(tokens, batch.sequences.q_start, q_len).repeat(q_heads), lse, -jnp.inf)
+    return out, lse
 
 
 def gradients(
@@ -141,7 +148,7 @@ def gradients(
     """The gradient of q, and in float32 that of the cache, unless it is quantised."""
     tokens, q_heads, dim = batch.q.shape
     schedule = _limited(QUERY_GRADIENT[dim], tuning)
-    dq_ref = _blank(options, (tokens * q_heads, dim), 0, batch.q.dtype)
+    dq_ref = _blank(options.ragged, (tokens * q_heads, dim), 0, batch.q.dtype)
     queries = Queries(batch.q.reshape(-1, dim), d_out.reshape(-1, dim), lse.reshape(-1), delta.reshape(-1))
 
     def write_dq(batch: Batch) -> tuple[Queries, jax.Array]:

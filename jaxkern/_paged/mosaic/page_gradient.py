@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
-from jaxkern._flash.backward import STEP_ROWS, KeyTile, Queries, Step, Sums
+from jaxkern._flash.backward import Consumer
+from jaxkern._flash.key_tile import STEP_ROWS, KeyTile, Queries
 from jaxkern._gpu import fragments, roles
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, launch
 from jaxkern._gpu.masks import keep_columns
+from jaxkern._gpu.ptx import Ref
 from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.mosaic.tiles import Paging
 from jaxkern._paged.plan import cdiv, div
@@ -30,7 +31,7 @@ def page_gradient(
     """dK and dV in float32, shaped like the pages. `packed` and `first_packed` are as in `query_gradient`."""
     dim, dtype, group, sequences = batch.q.shape[2], batch.q.dtype, batch.group, batch.sequences
     key_tile, head_rows = KeyTile.widest(dim), len(packed.q) // batch.kv_heads
-    width, paging = key_tile.width, Paging.of(batch, key_tile.keys)
+    paging = Paging.of(batch, key_tile.keys)
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
 
     def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array) -> None:
@@ -59,12 +60,12 @@ def page_gradient(
             refs.steps.drain(steps)
 
         def consume(warpgroup: jax.Array) -> None:
-            own_key, own_column = key_tile.share(warpgroup)
-            logits = options.logits(refs.scale, sequence)
-            key, advance = first_key + own_key, Step(refs, key_tile, logits, warpgroup, refs.ping_pong)
+            logits, key = options.logits(refs.scale, sequence), first_key + key_tile.first_key(warpgroup)
             whole_from, whole_until = seen_by(key + fragments.ROWS - 1)[0], seen_by(key)[1]
 
-            def mask(weights: jax.Array, first_row: jax.Array) -> jax.Array:
+            def mask(step: jax.Array, weights: jax.Array) -> jax.Array:
+                first_row = (first_step + step) * STEP_ROWS
+
                 def masked() -> jax.Array:
                     first, end = seen_by(fragments.numbers(key))
                     return keep_columns(weights, first - first_row, end - first_row, 0.0)
@@ -72,35 +73,24 @@ def page_gradient(
                 whole = (first_row >= whole_from) & (first_row + STEP_ROWS <= whole_until)
                 return lax.cond(~whole, masked, lambda: weights)
 
-            def add_rows(step: jax.Array, sums: Sums) -> Sums:
-                return advance(step, sums, lambda weights: mask(weights, (first_step + step) * STEP_ROWS))
+            def write(ref: Ref, sums: jax.Array) -> None:
+                rows = paging.slots_of(refs.table.at[sequence], fragments.numbers(key), low, high)
+                by_row.scatter(ref.at[:, pl.ds(kv_head * dim, dim)], rows, sums, add=True)
 
-            plgpu.barrier_wait(refs.keys_ready)
-            refs.ping_pong.begin(warpgroup)
-            dk, dv = lax.fori_loop(0, steps, add_rows, advance.zeros())
-            refs.ping_pong.end(warpgroup)
-
-            rows = paging.slots_of(refs.table.at[sequence], fragments.numbers(key), low, high)
-            columns = pl.ds(kv_head * dim + own_column, width)
-            by_row.scatter(refs.dk.at[:, columns], rows, dk * logits.scale, add=True)
-            by_row.scatter(refs.dv.at[:, columns], rows, dv, add=True)
+            Consumer(refs, key_tile, logits, warpgroup, steps, mask).run((refs.dk, refs.dv), write)
 
         needed = jnp.maximum(first_key, low) < jnp.minimum(first_key + paging.keys, high)
         pl.when(needed)(lambda: roles.specialize(key_tile.consumers, consume, produce))
 
-    spare = int(width == dim)  # Up to head size 128, a further stage fits where dSᵀ would be.
     pages = paging.inputs(batch)
-    dk, dv = (in_place.new_ref(jnp.zeros(pages[side].shape, jnp.float32)) for side in "kv")
+    dk, dv = (in_place.new_zeros(pages[side].shape, x) for side, x in zip("kv", packed, strict=False))
     launch(
         "paged_attention_dkv",
         body,
         grid=(len(batch.table), pl.cdiv(batch.capacity, paging.keys), batch.kv_heads),  # Early keys take longest.
         inputs={"facts": facts, "packed": packed, "dk": dk, "dv": dv, **pages, "scale": batch.scale},
         outputs={},
-        scratch={
-            **key_tile.scratch(dtype, key_copies=2 * paging.copies, query_copies=len(packed), spare_stages=spare),
-            "ping_pong": roles.PingPong.allocate(True),
-        },
+        scratch=key_tile.scratch(dtype, key_copies=2 * paging.copies, query_copies=len(packed), with_dq=False),
         warpgroups=key_tile.consumers + 1,
     )
     return in_place.freeze(dk).reshape(batch.k_pages.shape), in_place.freeze(dv).reshape(batch.v_pages.shape)

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._flash.backward import Queries
+from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.softmax import LOG2_E
 from jaxkern._gpu import fragments, roles, smem
 from jaxkern._gpu import rows as by_row

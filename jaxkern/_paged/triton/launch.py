@@ -41,7 +41,7 @@ def _attend(options: Options, tuning: Tuning, batch: Batch) -> tuple[jax.Array, 
 def _run(batch: Batch, options: Options, tuning: Tuning, longest: int, programs: int, results: dict) -> dict:
     """Adds to `results` the sequences of at most `longest` queries, split to fill `programs`."""
     (pool_pages, page_size, pool_heads, dim), kv_heads, cap = batch.k_pages.shape, batch.kv_heads, options.soft_cap
-    tile = Tile.for_queries(longest * batch.group, dim)
+    tile = Tile.for_queries(longest * batch.group, dim, batch.q.dtype)
     tiling = plan.Tiling.of(batch, options, tuning, tile.rows, tile.keys, 1, programs // kv_heads, longest)
     items = plan.plan(batch.sequences, options, batch.group, tiling)
     sizes = {"kv_heads": kv_heads, "group": batch.group, "dim": dim, "width": padded(dim), "tile_rows": tile.rows}
