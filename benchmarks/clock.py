@@ -9,12 +9,16 @@ from typing import Any
 BURSTS = 3
 BURSTS_VARIABLE = "JAXKERN_BENCHMARK_BURSTS"  # How the runner asks its processes for another number.
 BURST_SECONDS = 0.08
+LONG_BURST_SECONDS = 0.3  # For whole models: the GPU idles for milliseconds while the host queues a burst's first step.
 
 
-def measure(step: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1) -> dict[str, Any]:
+def measure(
+    step: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1, length: float = BURST_SECONDS
+) -> dict[str, Any]:
     """The µs that one call takes, in bursts of steps that are queued back to back: their median and their range.
 
     `step` queues `calls` calls and has run before. `wait` is given its result, and returns once the device is idle.
+    A burst takes about `length` seconds.
     """
 
     def burst(steps: int) -> float:
@@ -27,6 +31,6 @@ def measure(step: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 1)
     seconds = burst(1)
     if seconds < BURST_SECONDS / 8:  # Much of a lone short step is the wait for it, so a trial burst sizes the others.
         seconds = burst(round(BURST_SECONDS / 4 / seconds))
-    steps = max(1, round(BURST_SECONDS / seconds))
+    steps = max(1, round(length / seconds))
     times = [burst(steps) / calls * 1e6 for _ in range(int(os.environ.get(BURSTS_VARIABLE, BURSTS)))]
     return {"us": round(statistics.median(times), 2), "range_us": [round(min(times), 2), round(max(times), 2)]}

@@ -72,7 +72,7 @@ def _exact(q: jax.Array, k: jax.Array, v: jax.Array, *, block_size: int = 1, top
     return jax.nn.softmax(jnp.where(seen, q @ k.T * k.shape[1] ** -0.5, -jnp.inf)) @ v
 
 
-def _run(f: Callable[..., jax.Array], backward: bool, q: Any, k: Any, v: Any, d_out: Any) -> tuple:
+def run(f: Callable[..., jax.Array], backward: bool, q: Any, k: Any, v: Any, d_out: Any) -> tuple:
     if not backward:
         return (f(q, k, v),)
     out, pull_back = jax.vjp(f, q, k, v)
@@ -83,7 +83,7 @@ def _expected(group: int, options: dict, backward: bool, *inputs: jax.Array) -> 
     q, d_out = (inputs[i][-1, -CHECKED:, -group:].astype(jnp.float32) for i in (0, 3))
     k, v = (x[-1, :, -1].astype(jnp.float32) for x in inputs[1:3])
     heads = jax.vmap(functools.partial(_exact, **options), (1, None, None), 1)
-    return [x[-CHECKED:] for x in _run(heads, backward, q, k, v, d_out)]
+    return [x[-CHECKED:] for x in run(heads, backward, q, k, v, d_out)]
 
 
 def _select(group: int, results: tuple) -> list:
@@ -95,7 +95,7 @@ def _functions(shape: Shape, backward: bool, deterministic: bool = False, **opti
     f = functools.partial(f, deterministic=True) if deterministic else f
     group = shape.q_heads // shape.kv_heads
     return {
-        "run": functools.partial(_run, f, backward),
+        "run": functools.partial(run, f, backward),
         "expected": functools.partial(_expected, group, options, backward),
         "select": functools.partial(_select, group),
         "limit": limit(jnp.bfloat16, gradient=backward),
@@ -136,31 +136,31 @@ def dense(shape: Shape, which: str, deterministic: bool = False) -> Case:
         f"{label}{', deterministic' * deterministic}{', with backward' * backward}",
         functools.partial(_inputs, shape),
         flops=shape.flops * 7 // 2 if backward else shape.flops,
-        peers={"cuDNN": functools.partial(_run, _cudnn, backward)},
+        peers={"cuDNN": functools.partial(run, _cudnn, backward)},
         **_functions(shape, backward, deterministic),
     )
 
 
-def _packed(shape: Shape, length: int, which: str, ids: str) -> Case:
+def _packed(shape: Shape, length: int, which: str) -> Case:
     """Documents of one length, which cuDNN gets as rows of a batch: its best case. The ids are not constants."""
     plain, backward = dense(shape, which), which == "backward"
     apart = shape._replace(batch=shape.batch * shape.kv_len // length, q_len=length, kv_len=length)
 
     def inputs() -> tuple:
-        return *_inputs(shape), jnp.tile(jnp.arange(shape.kv_len, dtype=ids) // length, (shape.batch, 1))
+        return *_inputs(shape), jnp.tile(jnp.arange(shape.kv_len, dtype=jnp.int32) // length, (shape.batch, 1))
 
     def as_rows(q: jax.Array, *rest: jax.Array) -> jax.Array:
         return _cudnn(*(x.reshape(-1, length, *x.shape[2:]) for x in (q, *rest))).reshape(q.shape)
 
     return dataclasses.replace(
         plain,
-        name=f"attention/{_names(shape)[0]}_documents_{length}_{ids}/{which}",
-        label=f"{_names(shape)[1]}, documents of {length}, {ids} ids{', with backward' * backward}",
+        name=f"attention/{_names(shape)[0]}_documents_{length}/{which}",
+        label=f"{_names(shape)[1]}, documents of {length}{', with backward' * backward}",
         inputs=inputs,
-        run=lambda *args: _run(functools.partial(jaxkern.attention, segment_ids=args[4]), backward, *args[:4]),
+        run=lambda *args: run(functools.partial(jaxkern.attention, segment_ids=args[4]), backward, *args[:4]),
         expected=lambda *args: plain.expected(*(x[:, -length:] for x in args[:4])),
         flops=dense(apart, which).flops,
-        peers={"cuDNN": lambda *args: _run(as_rows, backward, *args[:4])},
+        peers={"cuDNN": lambda *args: run(as_rows, backward, *args[:4])},
     )
 
 
@@ -175,4 +175,4 @@ def cases() -> Iterator[Case]:
     yield from (dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)
     yield dense(longest, "forward")
     yield from (dense(shape, "backward", deterministic=True) for shape in MODEL_SHAPES)
-    yield from (_packed(*sizes, which, ids) for sizes in PACKED for ids in ("int32", "uint32") for which in PASSES)
+    yield from (_packed(*sizes, which) for sizes in PACKED for which in PASSES)

@@ -16,6 +16,7 @@ from jaxkern.qwen import layers, training
 from jaxkern.qwen.config import FULL, LINEAR
 
 CONTEXT, TOKENS, PAGE, PERIOD, STEPS = 4096, 8192, 64, 4, 8
+HOST_BOUND = ("9B", "Q4_K", 1), ("0.8B", None, 1), ("35B-A3B", "Q4_K", 1)
 DECODE = Table(
     "Whole models: decode",
     f"One `qwen.step` for sequences of {CONTEXT:,} tokens, from token ids to logits, in place. Q4_K models have a Q6_K "
@@ -128,7 +129,7 @@ def cases() -> Iterator[Case]:
         inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"
         moved = _decode_bytes(*jax.eval_shape(inputs))
         yield step(f"decode_{name}_{kind}_{batch}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved)
-        if (name, format) == ("0.8B", "Q4_K"):  # The shortest step, where the host's share is largest.
+        if (name, format, batch) in HOST_BOUND:
             label = f"… {STEPS} steps in one call"
             yield step(f"scan_{name}_{kind}_{batch}", DECODE, label, inputs, 1, _scanned, bytes=STEPS * moved)
 

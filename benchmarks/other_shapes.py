@@ -23,15 +23,11 @@ DELTA_SHAPES = {  # B, T, Hk, Hv, K = V
 }
 LENGTHS = [12000, 1, 7001, 300, 64, 5000, 2222, 17, 4100, 2063]
 PAGED_SHAPES = [Shape(7, 1, 3008, 28, 4, 128), Shape(3, 3000, 3008, 32, 8, 64)]
-ATTENTION_SWEEP = [  # Each has 32K tokens in all.
-    Shape(32768 // tokens, tokens, tokens, 2 * group, 2, dim)
-    for groups, dims, lengths in [
-        ((1, 2, 4, 8), (64, 128, 256), (1024, 4096, 32768)),
-        ((3, 5, 6, 7), (128,), (4096,)),
-        ((4,), (32, 80, 96, 192), (4096,)),
-    ]
-    for group, dim, tokens in itertools.product(groups, dims, lengths)
+_SWEPT = [  # Group, head size, length. At the kernels' own head sizes, any two of the three meet in every combination.
+    *((group, 64 << n, (1024, 4096, 32768)[(group + n) % 3]) for n in range(3) for group in range(1, 9)),
+    *((4, dim, 4096) for dim in (32, 80, 96, 192)),
 ]
+ATTENTION_SWEEP = [Shape(32768 // tokens, tokens, tokens, 2 * group, 2, dim) for group, dim, tokens in _SWEPT]
 
 _DELTA = Table(
     "Gated delta rule: other shapes",
@@ -39,7 +35,10 @@ _DELTA = Table(
     f"The ragged batch is {sum(LENGTHS):,} tokens in {len(LENGTHS)} sequences of {min(LENGTHS)} to {max(LENGTHS):,}.",
 )
 _PAGED = Table("Paged attention: other shapes", "As above, with pages of 16.")
-_ATTENTION = Table("Dense attention: other shapes", "As above, over group sizes, head sizes and lengths.")
+_ATTENTION = Table(
+    "Dense attention: other shapes",
+    "As above, over group sizes, head sizes and lengths.",
+)
 
 
 def _delta_bytes(sequences: int, tokens: int, key_heads: int, heads: int, size: int) -> int:

@@ -22,7 +22,7 @@ To measure again, run `python -m benchmarks` on an idle GPU, and then `python -m
 | Figure | Method |
 |---|---|
 | µs | The host's clock over compiled calls queued back to back, for every library: the median of three bursts of \
-about 80 ms. It counts the gaps between kernels. XLA has its default flags and allocator |
+about 80 ms, or 300 ms for whole models. It counts the gaps between kernels. XLA has its default flags and allocator |
 | (n×) | A peer's time over ours |
 | In kernels | The summed time of the kernels in one of our calls, from CUPTI. It leaves out gaps and the copy \
 engine's work, and is taken with pauses, in which the card runs cooler and faster |

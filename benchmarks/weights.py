@@ -38,8 +38,7 @@ FUSED = Table(
 )
 NORMED = Table(
     "Projections with an input norm",
-    f"An RMS norm and a gate/up pair of {N} × {K} weights in one launch, with `prologue=True`. `separate` leaves the "
-    "norm to XLA.",
+    f"An RMS norm and a gate/up pair of {N} × {K} weights in one launch. `separate` leaves the norm to XLA.",
 )
 ROPE = Table(
     "QK norm and RoPE",
@@ -140,8 +139,7 @@ def _normed() -> Iterator[Case]:
         return projections.input_norm(x.astype(jnp.float32), norm, 1e-6)
 
     def run(x: jax.Array, norm: jax.Array | None, *w: Any) -> jax.Array:
-        config = jaxkern.ProjectionConfig(prologue=True)
-        return jaxkern.fused_projections(x, [jaxkern.Projection(*w)], input_norm=norm, config=config)[0]
+        return jaxkern.fused_projections(x, [jaxkern.Projection(*w)], input_norm=norm)[0]
 
     for format, rows in ("Q4_K", 1), ("Q4_K", 4), (DENSE, 1):
         yield Case(

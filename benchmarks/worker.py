@@ -30,7 +30,8 @@ def _answer(program: Program, stage: str) -> dict[str, Any]:
     step, error = program.start()
     if stage == "profile":
         return timing.kernel_times(step, program.calls)
-    return {"error": error()} | clock.measure(step, jax.block_until_ready, program.calls)
+    length = clock.LONG_BURST_SECONDS if program.harness.case.alone else clock.BURST_SECONDS
+    return {"error": error()} | clock.measure(step, jax.block_until_ready, program.calls, length)
 
 
 def answer(suite: str, name: str, library: str, stage: str) -> dict[str, Any]:
