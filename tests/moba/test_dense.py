@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern
+from jaxkern._attention.dense.sums import Sums
 from reference import moba as reference
 from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
 from tests.moba.cases import check_dense, documents, problem
@@ -31,6 +32,19 @@ def test_a_block_takes_many_tiles_some_of_them_empty(kernels, monkeypatch, dim, 
     monkeypatch.setattr("jaxkern._common.device.sm_count", lambda: 1)
     p = problem(259, heads=(2, 2), dim=dim, segment_ids=documents([100, -157, 2]))
     check_dense(p, "mosaic", deterministic=deterministic)
+
+
+@pytest.mark.parametrize(
+    ("sums", "dim"),
+    [
+        pytest.param(Sums.BY_HEAD, 40, marks=pytest.mark.slow),
+        *(on_gpu(sums, dim) for sums in Sums for dim in (64, 96, 128)),
+    ],
+)
+def test_each_way_to_sum_dq(kernels, monkeypatch, sums, dim):
+    monkeypatch.setattr("jaxkern._attention.dense.sums.fastest", lambda *_: sums)
+    jax.clear_caches()
+    check_dense(problem(201, heads=(4, 2), dim=dim, segment_ids=documents([130, -9, 62])), "mosaic")
 
 
 @pytest.mark.slow

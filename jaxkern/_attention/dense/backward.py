@@ -2,7 +2,7 @@
 
 The producer streams the band of queries that see the tile, for each query head of the group. dK and dV are complete
 when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array. The order of those
-additions varies, so for the same bits on every run the kernel leaves dQ to `query_gradient`.
+additions varies. `sums` says when the kernel leaves dQ to `query_gradient`, and when a block takes one query head.
 
 The queries go from last to first. Causal bands all end at the same query, so the blocks of a KV head then read and add
 to the same rows at about the same time, and find them in L2.
@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._attention.dense.bands import Bands, rows_of
 from jaxkern._attention.dense.loading import Gathered, Head, Padding, by_token
 from jaxkern._attention.dense.order import Order
+from jaxkern._attention.dense.sums import Sums
 from jaxkern._attention.heads import tile_widths
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges, Real, pad_tokens
@@ -35,11 +36,12 @@ from jaxkern._gpu.sm90 import tiles
 
 
 def backward(
-    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, sums: Sums
 ) -> tuple:
     """`(dq or None, dk, dv)`."""
     (batch_size, tokens, heads, dim), dtype, kv_heads = queries.q.shape, k.dtype, k.shape[2]
-    group, tile = heads // kv_heads, KeyTile.widest(tile_widths(dim, v.shape[3], backward=True)[0])
+    with_dq, parts = sums is not Sums.OWN_KERNEL, heads // kv_heads if sums is Sums.BY_HEAD else 1
+    group, tile = heads // kv_heads // parts, KeyTile.widest(tile_widths(dim, v.shape[3], backward=True)[0])
     k_columns, v_columns = (fragments.columns_for(x.shape[3]) for x in (k, v))
     # Narrow heads come row by row. With three stages, the producer need not wait for each step's before the next.
     lags = min(dim, v.shape[3]) < tile.dim and tile.stages(with_dq) > 2
@@ -47,10 +49,11 @@ def backward(
     staged_width = (
         PANEL // 2 if tile.splits_products or k_columns % PANEL else PANEL
     )  # What shared memory has room for.
-    order = Order(batch_size, kv_heads, bands.steps.shape[1])
+    order = Order(batch_size, kv_heads * parts, bands.steps.shape[1])
 
     def body(refs: Refs, block: jax.Array) -> None:
-        batch, kv_head, index = order.locate(block)
+        batch, part, index = order.locate(block)
+        kv_head = divide(part, parts)[0]
         refs.steps = Gathered(*refs.steps) if lags else refs.steps
         first_step, count = (refs.bands.steps[batch, index, i] for i in range(2))
         steps, last_step = count * group, first_step + count - 1
@@ -58,7 +61,7 @@ def backward(
         def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
             """A step's first query, and its head."""
             along, member = divide(jnp.int32(step), group)
-            return pl.multiple_of((last_step - along) * STEP_ROWS, STEP_ROWS), kv_head * group + member
+            return pl.multiple_of((last_step - along) * STEP_ROWS, STEP_ROWS), part * group + member
 
         def produce() -> None:
             ring, first_key = refs.steps, pl.multiple_of(index * tile.keys, tile.keys)
@@ -101,7 +104,8 @@ def backward(
                 for left in range(0, PANEL, staged_width):
                     pl.when(k_columns == tile.dim or columns.start + left < k_columns)(functools.partial(add, left))
 
-            write = lambda ref, sums: by_row.store(ref, rows_of(batch, first_key, kv_head, k.shape), sums)
+            put = by_row.store if parts == 1 else functools.partial(by_row.scatter, add=True)
+            write = lambda ref, values: put(ref, rows_of(batch, first_key, kv_head, k.shape), values)
             emitter = Emitter(locate, emit) if with_dq else None
             Consumer(refs, tile, logits, warpgroup, steps, masked, emitter, k_columns, v_columns).run(
                 (refs.dk, refs.dv), write
@@ -117,6 +121,11 @@ def backward(
     dq = in_place.new_zeros((*matrices[0].shape[:2], heads * k_columns), queries.delta) if with_dq else None
     swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     staged = plgpu.SMEM((tile.consumers, STEP_ROWS, staged_width), jnp.float32, transforms=swizzled)
+    rows, sides = k.size // dim, {"dk": dim, "dv": v.shape[3]}
+    shared = {}
+    if parts > 1:
+        shared["dk"] = in_place.new_zeros((rows, k_columns), queries.delta)
+        shared["dv"] = in_place.new_zeros((rows, v_columns), queries.lse)
     results = launch(
         "attention_backward",
         body,
@@ -130,8 +139,9 @@ def backward(
             "key_padding": Padding.of(real.keys, tile.keys),
             "dq": dq,
             "scale": scale_input(scoring.scale),
+            **shared,
         },
-        outputs={name: jax.ShapeDtypeStruct((k.size // dim, x.shape[3]), dtype) for name, x in (("dk", k), ("dv", v))},
+        outputs={name: jax.ShapeDtypeStruct((rows, size), dtype) for name, size in sides.items() if parts == 1},
         scratch={
             "staged": staged if with_dq else None,
             **tile.scratch(dtype, key_copies=2, query_copies=len(queries), with_dq=with_dq),
@@ -141,4 +151,5 @@ def backward(
     if with_dq:
         dq = in_place.freeze(dq).reshape(batch_size, -1, heads, k_columns)[:, :tokens, :, :dim]
         dq = scaled(dq, scoring.scale).astype(dtype)
+    results |= {name: in_place.freeze(ref)[:, : sides[name]].astype(dtype) for name, ref in shared.items()}
     return dq, results["dk"].reshape(k.shape), results["dv"].reshape(v.shape)

@@ -36,7 +36,12 @@ class Schedule(NamedTuple):
 
 
 # By the width of the tiles of q and k. At 192, values have 128.
-SCHEDULES = {64: Schedule(128, 4, 4), 128: Schedule(128, 3, 3), 192: Schedule(128, 2, 2), 256: Schedule(64, 3, 2)}
+SCHEDULES = {
+    64: Schedule(128, 4, 4, ping_pong=False),
+    128: Schedule(128, 3, 3),
+    192: Schedule(128, 2, 2),
+    256: Schedule(64, 3, 2, ping_pong=False),
+}
 
 
 def forward(

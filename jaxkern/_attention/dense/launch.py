@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._attention.dense import sums
 from jaxkern._attention.dense.backward import backward
 from jaxkern._attention.dense.forward import forward
 from jaxkern._attention.dense.query_gradient import query_gradient
+from jaxkern._attention.heads import tile_widths
 from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Ranges, Real, Spans, take_runs
 from jaxkern._common.dispatch import Choice
 from jaxkern._flash.key_tile import Queries
+
+_DOCUMENT = 4096  # The length that packed documents are taken to have.
 
 
 class _Kernels(NamedTuple):
@@ -43,6 +47,13 @@ def _seen(spans: Spans) -> Ranges:
     return Ranges(*(x - first for x in spans.keys_seen()))
 
 
+def _fastest_sums(choice: Choice, q: jax.Array, v: jax.Array, spans: Spans) -> sums.Sums:
+    if choice.implementation == "triton":
+        return sums.Sums.BY_GROUP
+    seen = min(spans.reach(1), spans.queries, _DOCUMENT if spans.packed else spans.queries)
+    return sums.fastest(tile_widths(q.shape[3], v.shape[3], backward=True)[0], q.shape[2] // v.shape[2], seen)
+
+
 def attend(
     choice: Choice, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
@@ -56,8 +67,9 @@ def gradients(
     """`(dq, dk, dv)`. One kernel gives all three and sums dq atomically, or else dq has a kernel of its own."""
     kernels, operands = _kernels(choice), (queries, _in_reach(spans, k), _in_reach(spans, v), _real(spans))
     seen_by = Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
-    dq, dk, dv = kernels.backward(*operands, seen_by, scoring, with_dq=not deterministic)
-    if deterministic:
+    where = sums.Sums.OWN_KERNEL if deterministic else _fastest_sums(choice, queries.q, v, spans)
+    dq, dk, dv = kernels.backward(*operands, seen_by, scoring, where)
+    if dq is None:
         dq = kernels.query_gradient(*operands, _seen(spans), scoring)
     if dk.shape != k.shape:
         place = jax.vmap(lambda row, run, at: lax.dynamic_update_slice_in_dim(row, run, at, 0))
