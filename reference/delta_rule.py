@@ -24,6 +24,7 @@ def gated_delta_rule(
     state = jnp.zeros((*batch, heads, key_size, value_size), q.dtype) if state is None else state
     ids = jnp.zeros((*batch, tokens), int) if segment_ids is None else segment_ids
 
+    @jax.checkpoint  # So that a gradient keeps one state for each token, not several.
     def token(carry: tuple, inputs: tuple) -> tuple[tuple, Array]:
         state, previous, started = carry
         *values, segment = inputs

@@ -112,6 +112,21 @@ def test_a_block_for_each_whole_head(implementation, lead, heads, pieces, dtype)
     check(implementation, x, segment_ids, normalize_qk=True, config=DeltaRuleConfig(v_splits=1, pieces=pieces))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "pieces", "sizes"), [(450, 2, (64, 64)), sweep(1100, 3, (128, 128)), sweep(830, 2, (256, 64))], ids=str
+)
+@pytest.mark.parametrize("implementation", ["mosaic"], indirect=True)
+def test_pieces_that_are_summarised_in_segments(implementation, monkeypatch, tokens, pieces, sizes):
+    """The heads forget within a segment, within a piece, and never. No other test has these shapes."""
+    monkeypatch.setattr("jaxkern._delta_rule.mosaic.sweep._SHORTEST_SEGMENT", (1, 1))
+    x = inputs((1, tokens), (1, 3), sizes, decay=1, unit=False)
+    x.g[:] *= [1, 0.15, 0]
+    x.beta[:] /= 16
+    for f in (check, check_forward):
+        f(implementation, x, normalize_qk=True, config=DeltaRuleConfig(pieces=pieces))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(8, 330, 16, 16), (1, 3000, 16, 32)], ids=str)
 @only_kernels

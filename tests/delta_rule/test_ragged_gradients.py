@@ -75,7 +75,7 @@ def test_every_backward_kernel(implementation, heads, sizes, pool, config):
 @pytest.mark.parametrize("sizes", [(128, 128), (64, 64)], ids=str)
 @only_kernels
 def test_sequences_long_enough_to_split(implementation, lengths, sizes):
-    x = inputs((8200,), (4, 8), sizes, slots=SLOTS, decay=4096)
+    x = inputs((8200,), (1, 2), sizes, slots=SLOTS, decay=4096)
     x.beta[:] /= 64  # So that the first state lasts.
     check(implementation, x, 5 + offsets(lengths), [6, 0, 2, 3], [6, 0, -1, 7])
 

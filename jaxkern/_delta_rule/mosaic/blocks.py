@@ -42,7 +42,7 @@ class Pass:
 
         In a pool the first needs a copy of its state, which the second overwrites.
         """
-        return self.cuts.parts != 2 or self.in_pool
+        return self.cuts.parts != 2 or self.cuts.segments > 1 or self.in_pool
 
 
 @dataclasses.dataclass(frozen=True)

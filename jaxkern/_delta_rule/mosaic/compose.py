@@ -1,6 +1,6 @@
-"""Turns the pieces' affine maps into the state at which each piece starts.
+"""Turns the segments' affine maps into the state at which each piece starts.
 
-A block takes 64 value channels of one piece. It goes back to the last piece that forgets its start, or else to the
+A block takes 64 value channels of one piece. It goes back to the last segment that forgets its start, or else to the
 initial state, and applies the maps from there. Each float32 operand is split into three bfloat16 terms, which
 together hold all its bits, so the tensor cores carry the state at float32 accuracy.
 
@@ -62,15 +62,15 @@ def _kernel(
     dims: chunks.Dims, cuts: Cuts, warpgroups: int, refs: Refs, order: jax.Array, head: jax.Array, panel: jax.Array
 ) -> None:
     maps, share = refs.maps.at[head], dims.key_panels // warpgroups
-    piece, column = maps.shape[0] - order, panel * tiles.SIZE  # The blocks with the most maps to apply start first.
+    piece, column = cuts.split - 1 - order, panel * tiles.SIZE  # The blocks with the most maps to apply start first.
 
     span, place = cuts.read(refs.spans, piece)[:2]
-    slot, earliest = span.read, piece - place
+    slot, earliest, own = span.read, (piece - place) * cuts.segments, piece * cuts.segments
 
     def remembers(n: jax.Array) -> jax.Array:
         return (n > earliest) & (refs.forgets[head, jnp.maximum(n - 1, 0)] == 0)
 
-    first = lax.while_loop(remembers, lambda n: n - 1, piece)
+    first = lax.while_loop(remembers, lambda n: n - 1, own)
 
     def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Which map a step applies, and for which panel of the state's rows."""
@@ -80,13 +80,13 @@ def _kernel(
     def read(step: jax.Array, column: Any) -> jax.Array:
         earlier, target = locate(step)
         matrix = maps.at[jnp.minimum(earlier, maps.shape[0] - 1)]
-        return windows.load(matrix, _WINDOW, target * tiles.SIZE, column, earlier < piece)
+        return windows.load(matrix, _WINDOW, target * tiles.SIZE, column, earlier < own)
 
     def save(tile: jax.Array, before: jax.Array, target: jax.Array) -> None:
-        """Takes a tile of the state at which piece `before` starts."""
-        windows.store(refs.starts.at[head, piece], _WINDOW, target * tiles.SIZE, column, tile, before == piece)
+        """Takes a tile of the state at which segment `before` starts."""
+        windows.store(refs.starts.at[head, piece], _WINDOW, target * tiles.SIZE, column, tile, before == own)
 
-        @pl.when(before < piece)
+        @pl.when(before < own)
         def _() -> None:
             for n, term in enumerate(_split(tile)):
                 tiles.store(refs.terms.at[before & 1, target, n], term)
@@ -114,6 +114,6 @@ def _kernel(
         save(sum(products[1:], products[0]) + constant, earlier + 1, target)
         return ahead
 
-    @pl.when(first < piece)
+    @pl.when(first < own)
     def _() -> None:
-        lax.fori_loop(first * share, piece * share, apply, read(first * share, dims.value_panels * tiles.SIZE))
+        lax.fori_loop(first * share, own * share, apply, read(first * share, dims.value_panels * tiles.SIZE))

@@ -35,6 +35,7 @@ class Cuts:
     total: int
     split: int  # Pieces from this number on are whole sequences.
     parts: int | None  # Of every sequence. With None, the table has a row for each piece: a span, place and parts.
+    segments: int = 1  # Of each piece, which are summarised side by side.
 
     def read(self, table: Ref, number: jax.Array) -> Piece:
         if self.parts is not None:

@@ -3,6 +3,9 @@
 The constant part is the scan from a zero state. The linear part is the scan of zero values from an identity state, and
 has blocks of its own, as if it were extra value channels. A sequence's first piece starts from the sequence's own state
 instead, and so needs no linear part. Nor does a piece that forgets its start.
+
+A step is a chain of waits, so the heads that forget slowly would keep the others' SMs idle. A long piece is therefore
+cut into segments, each with a map of its own.
 """
 
 import dataclasses
@@ -32,17 +35,18 @@ FORGOTTEN = -30.0
 def summarize(
     job: Pass, tokens: Tokens, prepared: Prepared, spans: jax.Array, values: jax.Array, states: States
 ) -> dict[str, jax.Array]:
-    """`maps [heads, pieces, K, V + K]`, and `forgets [heads, pieces]`, which is 1 where a map has no linear part."""
+    """`maps [heads, segments, K, V + K]`, and `forgets [heads, segments]`: 1 where a map has no linear part."""
     dims, loop = job.dims, Pipeline(job, Loaded(prepared), Epilogue(job), uses_q=job.reverse)
-    panels, pieces = dims.value_panels + dims.key_panels, job.cuts.split - 1
-    parts, shape = panels // job.consumers, (dims.heads, pieces, dims.key_panels * tiles.SIZE, panels * tiles.SIZE)
+    panels, maps = dims.value_panels + dims.key_panels, (job.cuts.split - 1) * job.cuts.segments
+    parts, shape = panels // job.consumers, (dims.heads, maps, dims.key_panels * tiles.SIZE, panels * tiles.SIZE)
 
     def body(refs: launch.Refs, index: jax.Array) -> None:
         if job.reverse:  # The slower blocks, those of the constant part, start first.
-            part, number, head = launch.unravel(index, (parts, pieces, dims.heads))
+            part, number, head = launch.unravel(index, (parts, maps, dims.heads))
         else:
-            number, head, part = launch.unravel(index, (pieces, dims.heads, parts))
-        block, forgets = _trim(blocks.locate(job, refs, number, head, part))
+            number, head, part = launch.unravel(index, (maps, dims.heads, parts))
+        piece, segment = launch.divide(number, job.cuts.segments)
+        block, forgets = _trim(blocks.locate(job, refs, piece, head, part), segment)
 
         @pl.when((launch.warpgroup() == job.consumers) & (part == 0))
         def _() -> None:
@@ -57,7 +61,7 @@ def summarize(
     return loop.launch(
         "summary",
         body,
-        math.prod((pieces, dims.heads, parts)),
+        math.prod((maps, dims.heads, parts)),
         tokens,
         spans,
         values,
@@ -116,24 +120,26 @@ def _consume_reverse(loop: Pipeline, block: Block, state: steps.State) -> steps.
     return lax.cond(_finds_map(block), linear, constant, state)
 
 
-def _trim(block: Block) -> tuple[Block, jax.Array]:
-    """Leaves a block only the work that matters. Also returns whether the map needs no linear part."""
-    is_last = block.piece.is_last  # Nothing starts from its map.
-    reach, forgets = _look_back(dataclasses.replace(block, count=jnp.where(is_last, 0, block.count)))
-    anchored = (block.piece.place == 0) & ~forgets
-    idle = is_last | (_finds_map(block) & (forgets | anchored))
-    span = block.span._replace(read=jnp.where(anchored, block.span.read, -1), write=jnp.where(idle, -1, block.number))
-    begin, count = block.begin + block.count - reach, jnp.where(idle, 0, reach)
-    return dataclasses.replace(
-        block, piece=block.piece._replace(span=span), begin=begin, count=count
-    ), forgets | anchored
+def _trim(block: Block, segment: jax.Array) -> tuple[Block, jax.Array]:
+    """Leaves a block only the work that matters in a segment. Also returns whether the map needs no linear part."""
+    segments, is_last = block.job.cuts.segments, block.piece.is_last  # Nothing starts from the last piece's maps.
+    count = jnp.where(is_last, 0, block.count)
+    each = launch.divide(count + segments - 1, segments)[0]
+    later = jnp.minimum((segments - 1 - segment) * each, count)  # The piece's chunks after this segment.
+    reach, forgets = _look_back(block, jnp.minimum(later + each, count))
+    anchored = (block.piece.place == 0) & (segment == 0) & ~forgets
+    idle = is_last | (forgets & (reach <= later)) | (_finds_map(block) & (forgets | anchored))
+    write = jnp.where(idle, -1, block.number * segments + segment)
+    piece = block.piece._replace(span=block.span._replace(read=jnp.where(anchored, block.span.read, -1), write=write))
+    begin, count = block.begin + block.count - reach, jnp.where(idle, 0, reach - later)
+    return dataclasses.replace(block, piece=piece, begin=begin, count=count), forgets | anchored
 
 
-def _look_back(block: Block) -> tuple[jax.Array, jax.Array]:
-    """How many of the piece's last chunks decide its last state, and whether all before them is forgotten."""
+def _look_back(block: Block, most: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How many of the piece's last chunks decide its last state, up to `most`, and whether the rest is forgotten."""
 
     def further(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return (carry[0] < block.count) & ~(carry[1] < FORGOTTEN)
+        return (carry[0] < most) & ~(carry[1] < FORGOTTEN)
 
     def eight(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         steps_back = [jnp.maximum(block.count - 1 - carry[0] - n, 0) for n in range(8)]
