@@ -44,8 +44,11 @@ def diagonal(x: jax.Array) -> jax.Array:
 
 def keep_columns(values: jax.Array, first: jax.Array | None, end: jax.Array, fill: float) -> jax.Array:
     """`fill` outside each row's columns `[first, end)`."""
-    # Bits 1 and 2 of a column come from its lane. Moving them to the bounds leaves constants, which take no registers.
-    column = plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=MATRIX)
-    fixed, shifted = column & ~6, lambda bound: per_row(bound, values) - (column & 6)
-    kept = fixed < shifted(end)
-    return jnp.where(kept if first is None else kept & (fixed >= shifted(first)), values, fill)
+    # Each 8 columns lie alike in a thread. Moving the first 8 to the bounds leaves constants, which take no registers.
+    column = plgpu.broadcasted_iota(jnp.int32, (len(values), 8), 1, layout=MATRIX)
+
+    def before(bound: jax.Array) -> jax.Array:
+        left = per_row(bound, column) - column
+        return jnp.concatenate([left > start for start in range(0, values.shape[1], 8)], axis=1)
+
+    return jnp.where(before(end) if first is None else before(end) & ~before(first), values, fill)

@@ -28,6 +28,11 @@ def tiled(*shape: int, dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=TILED)
 
 
+def tiled_float32(*shape: int) -> Any:
+    """The same for float32 matrices of any multiple of 32 columns, which warps access without bank conflicts."""
+    return plgpu.SMEM(shape, jnp.float32, transforms=(plgpu.TilingTransform((8, 32)), SWIZZLE))  # type: ignore[abstract]
+
+
 def address(scratch: Ref) -> jax.Array:
     """Of the scratch's first byte."""
     emit = lambda memory: [[ptx.raw(ptx.shared_address(memory))]]

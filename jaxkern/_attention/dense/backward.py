@@ -29,7 +29,7 @@ from jaxkern._flash.key_tile import STEP_ROWS, KeyTile, Queries
 from jaxkern._flash.late_dq import PANEL, Emitter
 from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._flash.softmax import Logits
-from jaxkern._gpu import fragments, roles
+from jaxkern._gpu import fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._gpu.sm90 import tiles
@@ -119,8 +119,6 @@ def backward(
     matrices = [by_token(x, STEP_ROWS) for x in queries[:2]]
     vectors = [pad_tokens(x, STEP_ROWS).mT for x in queries[2:]]
     dq = in_place.new_zeros((*matrices[0].shape[:2], heads * k_columns), queries.delta) if with_dq else None
-    swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    staged = plgpu.SMEM((tile.consumers, STEP_ROWS, staged_width), jnp.float32, transforms=swizzled)
     rows, sides = k.size // dim, {"dk": dim, "dv": v.shape[3]}
     shared = {}
     if parts > 1:
@@ -143,7 +141,7 @@ def backward(
         },
         outputs={name: jax.ShapeDtypeStruct((rows, size), dtype) for name, size in sides.items() if parts == 1},
         scratch={
-            "staged": staged if with_dq else None,
+            "staged": smem.tiled_float32(tile.consumers, STEP_ROWS, staged_width) if with_dq else None,
             **tile.scratch(dtype, key_copies=2, query_copies=len(queries), with_dq=with_dq),
         },
         warpgroups=tile.consumers + 1,

@@ -25,7 +25,7 @@ from jaxkern._delta_rule.mosaic import gradients as one_gate
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import DECAYS, Gate, Tokens
 from jaxkern._delta_rule.sequences import CHUNK
-from jaxkern._gpu import fragments, launch, masks
+from jaxkern._gpu import fragments, launch, masks, smem
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.wgmma import Tile
@@ -54,7 +54,8 @@ def gradients(tokens: Tokens, **operands: jax.Array) -> tuple[jax.Array, jax.Arr
             "q_tiles": tiles.shared(1, dtype=dtype),
             "k_tiles": tiles.shared(1, dtype=dtype),
             "g_tiles": tiles.shared(1, dtype=jnp.float16),
-            "work": tiles.shared(_STREAMED, 1, dtype=dtype),
+            "work": tiles.shared(_STREAMED - 1, 1, dtype=dtype),
+            "written": smem.tiled_float32(*tiles.SHAPE),  # It would spill.
             "weights": tiles.shared(2, dtype=dtype),  # Wq and Wk.
             "dexponents": tiles.shared(2, dtype=jnp.bfloat16),  # bfloat16 for its range.
             "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
@@ -82,7 +83,9 @@ def _kernel(dims: chunks.Dims, refs: Refs, row: jax.Array, chunk: jax.Array, hea
     item = dims.item(row, head, chunk)
     levels.fetch(refs, dims, row, chunk, head, panel)
     plgpu.copy_gmem_to_smem(refs.gates.at[item], refs.table, refs.loaded)
-    *through_states, of_q, of_k, overlap = _stream(dims, refs, row, chunk, head, panel)
+    *through_states, written, of_q, of_k, overlap = _stream(dims, refs, row, chunk, head, panel)
+    refs.written[...] = written
+    plgpu.commit_smem()
     plgpu.barrier_wait(refs.loaded)
 
     k_norm = chunks.across(refs.table, Gate.K_NORM)
@@ -90,8 +93,9 @@ def _kernel(dims: chunks.Dims, refs: Refs, row: jax.Array, chunk: jax.Array, hea
     tiles.store(refs.weights.at[1], of_k * -chunks.down(refs.table, Gate.READ) * k_norm)
     refs.carried[...] = overlap * tiles.row_vector(refs.table.at[jnp.where(panel == 0, *map(int, DECAYS))])
     levels.clean(refs, row, chunk, refs.q_tiles, refs.k_tiles, refs.g_tiles)
-    sums = _own_pairs(refs, _through_states(refs, *through_states))
-    dq, dk, dg, dbeta = lax.fori_loop(0, levels.COUNT, functools.partial(_add_level, refs), sums)
+    sums = _through_states(refs, *through_states)
+    dq, dk, dg, dbeta = _own_pairs(refs, lax.fori_loop(0, levels.COUNT, functools.partial(_add_level, refs), sums))
+    plgpu.commit_smem()  # Every warp has read q and k, whose tiles take their gradients.
 
     corner = row, chunk * CHUNK, head * dims.key_panels + panel
     chunks.panel(refs.dg, *corner)[...] = dg + tiles.by_column(tiles.column_vector(refs.carried))
@@ -107,13 +111,13 @@ def _stream(
     dims: chunks.Dims, refs: Refs, row: jax.Array, chunk: jax.Array, head: jax.Array, panel: jax.Array
 ) -> tuple[jax.Array, ...]:
     """The sums over value channels: dO Sᵀ, dV Sᵀ, E dSᵀ, dO Eᵀ, dV Eᵀ, and that of S ⊙ dS for each key channel."""
-    item, operands = dims.item(row, head, chunk), [Tile(refs.work.at[n, 0]) for n in range(_STREAMED)]
+    item, operands = dims.item(row, head, chunk), [Tile(refs.work.at[n, 0]) for n in range(_STREAMED - 1)]
+    operands.append(Tile(refs.weights.at[0]))
     dout, dv, errors, state, dstate = operands
     terms = (dout, state), (dv, state), (errors, dstate), (dout, errors.T), (dv, errors.T)
 
-    sums: list = [None] * len(terms)
-    overlap = fragments.zeros(CHUNK)
-    for n in range(dims.value_panels):
+    def add(n: jax.Array, carry: tuple) -> tuple:
+        *sums, overlap = carry
         sources = (
             chunks.panel(refs.dout, row, levels.first_token(refs, chunk), head * dims.value_panels + n),
             chunks.panel(refs.dv, row, chunk * CHUNK, head * dims.value_panels + n),
@@ -128,7 +132,9 @@ def _stream(
         overlap = _now(overlap + tiles.row_dots(*(tiles.load(x.ref, transposed=True) for x in (state, dstate))))
         sums = wgmma.finish(*(wgmma.start(term, onto=onto) for term, onto in zip(terms, sums, strict=True)))
         plgpu.commit_smem()  # Every warp has read the tiles that the next copies overwrite.
-    return *sums, overlap
+        return *sums, overlap
+
+    return lax.fori_loop(0, dims.value_panels, add, (*[tiles.zeros()] * len(terms), fragments.zeros(CHUNK)))
 
 
 def _spread(refs: Refs, *reaches: levels.Range, onto: jax.Array | None = None) -> jax.Array:
@@ -138,14 +144,15 @@ def _spread(refs: Refs, *reaches: levels.Range, onto: jax.Array | None = None) -
     return wgmma.product(*((reach.ones(), tile) for reach, tile in terms), onto=onto)
 
 
-def _through_states(refs: Refs, queried: jax.Array, recalled: jax.Array, written: jax.Array) -> Sums:
+def _through_states(refs: Refs, queried: jax.Array, recalled: jax.Array) -> Sums:
     q, k, g, table = refs.q_tiles.at[0], refs.k_tiles.at[0], refs.g_tiles.at[0], refs.table
     since_start = levels.before(inclusive=True).factor(g)
     dq = queried * since_start * chunks.down(table, Gate.QUERY)
     dq, dk = _now((dq, recalled * since_start * -chunks.down(table, Gate.READ)))
     tiles.store(refs.dexponents.at[0], dq * levels.wide(q) + dk * levels.wide(k))
 
-    written = _now(written * levels.after(inclusive=False).factor(g) * chunks.down(table, Gate.K_NORM))
+    until_end = levels.after(inclusive=False).factor(g) * chunks.down(table, Gate.K_NORM)
+    written = _now(plgpu.load(refs.written, layout=fragments.MATRIX) * until_end)
     writing, beta = written * levels.wide(k), chunks.down(table, Gate.BETA)
     dk, dbeta = _now((dk + written * beta, writing.sum(1)))
     tiles.store(refs.dexponents.at[1], writing * beta)
