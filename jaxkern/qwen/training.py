@@ -15,7 +15,7 @@ from jaxkern._common import checks, promotion
 from jaxkern._common.dispatch import Implementation
 from jaxkern.qwen import layers, sharding
 from jaxkern.qwen.config import Config
-from jaxkern.qwen.model import Attention, Layer, Matrix, Model
+from jaxkern.qwen.model import Attention, Layer, Matrix, Model, is_dense
 
 # The loss takes the tokens in at least `MIN_PIECES` pieces, each of at most `MAX_LOGITS` logits on a device.
 MIN_PIECES, MAX_LOGITS = 8, 2**28
@@ -113,17 +113,27 @@ def _pieces(x: Array, axis: int, size: int, fill: int) -> Array:
     return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
 
 
-def _piece_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
-    scores = layers.unembed(head, h, implementation)
+def _cross_entropy(scores: Array, targets: Array) -> Array:
     # No constant here has the logits' size, as a `where` would make: JAX moves those out of the loop, into memory.
     is_target = lax.broadcast_to_rank(jnp.arange(scores.shape[-1], dtype=jnp.int32), scores.ndim) == targets[..., None]
     picked = jnp.where(targets < scores.shape[-1], (scores * is_target.astype(scores.dtype)).sum(-1), -jnp.inf)
     return jnp.where(targets < 0, 0, jax.nn.logsumexp(scores, -1) - picked).sum()
 
 
+def _piece_gradients(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> tuple:
+    """A piece's loss, and its gradients for `head` and `h`."""
+    scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
+    value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
+    d_head, d_h = pull_back(d_scores)
+    # XLA adds a float32 product to the sum as it goes, where no sum over devices comes between the two.
+    if is_dense(head) and h.dtype == jnp.bfloat16 and jax.typeof(scores).sharding.mesh.empty:
+        d_head = jnp.einsum("...n,...k->nk", d_scores.astype(h.dtype), h, preferred_element_type=scores.dtype)
+    return value, d_head, d_h
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _summed_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
-    return lax.map(lambda piece: _piece_loss(implementation, head, *piece), (h, targets)).sum()
+    return lax.map(lambda x: _cross_entropy(layers.unembed(head, x[0], implementation), x[1]), (h, targets)).sum()
 
 
 @_summed_loss.defjvp
@@ -135,10 +145,9 @@ def _(implementation: Implementation | None, primals: tuple, tangents: tuple) ->
     """
     head, h, targets = primals
     floats = lambda tree: [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    gradients = jax.value_and_grad(functools.partial(_piece_loss, implementation), (0, 1), allow_int=True)
 
     def add(sums: list[Array], piece: tuple) -> tuple[list[Array], tuple]:
-        value, (d_head, d_h) = gradients(head, *piece)
+        value, d_head, d_h = _piece_gradients(implementation, head, *piece)
         return [total + d.astype(total.dtype) for total, d in zip(sums, floats(d_head), strict=True)], (value, d_h)
 
     zeros = [jnp.zeros_like(x, layers.wide(h)) for x in floats(head)]

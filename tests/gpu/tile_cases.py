@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import cp_async, masks, ranks, roles, rows, smem
+from jaxkern._gpu import cp_async, masks, roles, rows, smem
 from jaxkern._gpu.sm90 import chain, progress, strips, tiles, wgmma, windows
 from jaxkern._gpu.sm90.wgmma import Shared, Tile, Words
 from tests.gpu.harness import Updated, case, distinct, exact, fill, floats, flush, held, zeros
@@ -18,11 +18,6 @@ READY = plgpu.Barrier()
 @case("masks.select", x=floats(64, 64), y=floats(64, 64))
 def _(r):
     return [masks.select(relation, n, held(r.x), held(r.y)) for relation, n in (("ge", 1), ("ge", 0), ("eq", 0))]
-
-
-@case("ranks.strike_first", x=exact(64, 64, dtype=F32), targets=exact(64, dtype=F32) + 2)
-def _(r):
-    return ranks.strike_first(held(r.x), held(r.targets))
 
 
 @case("rows.gather", wide=floats(99, 64), narrow=exact(99, 128), vector=floats(99), index=distinct(64, 99))

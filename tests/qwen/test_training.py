@@ -1,5 +1,6 @@
 """`logits` and `loss`."""
 
+import dataclasses
 import functools
 
 import jax
@@ -74,6 +75,14 @@ def test_targets_that_do_not_count_or_do_not_exist():
     loss, gradients = cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], -1))
     assert loss == 0 and not any(map(np.any, jax.device_get(jax.tree.leaves(gradients))))
     assert cases.loss_and_gradients(model, want["tokens"], np.full_like(want["targets"], 48))[0] == np.inf
+
+
+@pytest.mark.slow
+def test_the_heads_gradient_in_bfloat16():
+    model = qwen.init(jax.random.key(0), cases.KERNEL_SIZES | {"model_type": "qwen3_5", "intermediate_size": 64})
+    tokens = np.random.default_rng(0).integers(512, size=(2, 24))
+    gradient = lambda model: cases.loss_and_gradients(model, tokens, tokens[::-1])[1].head
+    assert_close(gradient(model), gradient(dataclasses.replace(model, dtype="float32")), 0.03)
 
 
 def test_the_manuals_example():

@@ -5,7 +5,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import masks, ranks
+from jaxkern._gpu import masks
 from jaxkern._gpu.sm90 import strips, tiles
 from tests.twins.memory import atomic_add
 
@@ -76,12 +76,6 @@ def _keep_squares(x, level, *, off_diagonal):
     return jnp.where((i % 16 ^ j) >> level == off_diagonal, x, 0)
 
 
-def _strike_first(values, targets):
-    columns = jnp.arange(values.shape[1], dtype=jnp.int32)
-    first = jnp.where(values == targets[:, None], columns[None], len(columns)).min(1)
-    return jnp.where(columns[None] == first[:, None], -jnp.inf, values), first
-
-
 TWINS = {
     tiles: {
         "load": _load,
@@ -94,7 +88,6 @@ TWINS = {
         "store_column_sums": _store_column_sums,
     },
     masks: {"select": _select},
-    ranks: {"strike_first": _strike_first},
     strips: {
         "times_block": _times_block,
         "blockwise_product": _blockwise_product,
