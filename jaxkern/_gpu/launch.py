@@ -27,7 +27,7 @@ def launch(
     reduction_bytes: int = 0,
     warpgroups: int = 1,
     chained: bool = False,
-    prefetch: Callable[..., None] | None = None,
+    long: bool = False,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, *position)` at each position of the grid, and returns the outputs by name.
 
@@ -36,8 +36,7 @@ def launch(
     another's writes to shared memory only after `commit_smem` or a barrier. A sum across warps needs
     `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup.
 
-    A `chained` kernel may start beside the one before it, as `chain` describes. `prefetch` takes the arguments of
-    `body`, and runs before the wait.
+    A `chained` kernel may start beside the one before it, as `chain` describes. `long` is for `chain.join`.
     """
     groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
@@ -45,12 +44,9 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         named = dict(zip([*given, *wanted, *allocated], refs, strict=True))
-        arguments = types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid)
         if chained and chain.is_on():
-            if prefetch is not None:
-                prefetch(*arguments)
-            chain.join(long=prefetch is not None)
-        body(*arguments)
+            chain.join(long)
+        body(types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid))
 
     results = plgpu.kernel(
         kernel,

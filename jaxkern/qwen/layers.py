@@ -14,6 +14,8 @@ from jaxkern.qwen import sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
 
+_MOST_PAIRS = 2**20
+
 
 def wide(x: Array) -> jnp.dtype:
     return jnp.promote_types(x.dtype, jnp.float32)
@@ -83,9 +85,20 @@ def feed_forward(config: Config, layer: Layer, x: Array, implementation: Impleme
     return jaxkern.fused_projections(inner, [shared], implementation=implementation)[0][0]
 
 
+def _top_k(scores: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`. For a few tokens, comparing every pair takes two short launches, where its sort takes three."""
+    if scores.size * scores.shape[-1] > _MOST_PAIRS:
+        return lax.top_k(scores, k)
+    index, own, others = jnp.arange(scores.shape[-1], dtype=jnp.int32), scores[..., None], scores[..., None, :]
+    ahead = (others > own) | ((others == own) & lax.broadcast_to_rank(index < index[:, None], own.ndim))
+    rank = ahead.sum(-1, dtype=jnp.int32)[..., None, :]
+    is_pick = rank == lax.broadcast_to_rank(index[:k, None], own.ndim)
+    return jnp.where(is_pick, others, 0).sum(-1), jnp.where(is_pick, lax.broadcast_to_rank(index, own.ndim), 0).max(-1)
+
+
 def _route(config: Config, scores: Array) -> tuple[Array, Array]:
     """The weights and numbers of each token's experts."""
-    best, chosen = lax.top_k(scores, config.num_experts_per_tok)
+    best, chosen = _top_k(scores, config.num_experts_per_tok)
     # Each reduction would be a launch of its own. The first is the maximum, and the few picks are added one by one.
     odds = lambda among: jnp.exp(among - lax.stop_gradient(best[..., :1]))
     total = (

@@ -119,7 +119,7 @@ def test_a_block_for_each_whole_head(implementation, lead, heads, pieces, dtype)
 @pytest.mark.parametrize("implementation", ["mosaic"], indirect=True)
 def test_pieces_that_are_summarised_in_segments(implementation, monkeypatch, tokens, pieces, sizes):
     """The heads forget within a segment, within a piece, and never. No other test has these shapes."""
-    monkeypatch.setattr("jaxkern._delta_rule.mosaic.sweep._SHORTEST_SEGMENT", (1, 1))
+    monkeypatch.setattr("jaxkern._delta_rule.mosaic.sweep._SHORTEST_SEGMENT", 1)
     x = inputs((1, tokens), (1, 3), sizes, decay=1, unit=False)
     x.g[:] *= [1, 0.15, 0]
     x.beta[:] /= 16

@@ -185,9 +185,8 @@ def _(r):
         r.out[2 * n + 1] = windows.load(r.x, window, 0, 0, jnp.bool_(n != 1))
 
 
-@case("chain.prefetch+chain.join", x=floats(2, 64, 64))
+@case("chain.join", x=floats(2, 64, 64))
 def _(r):
-    chain.prefetch(r.x, jnp.int32(1), 64 * 64 * 4)
     chain.join(long=True)
     return [held(r.x.at[1])]
 

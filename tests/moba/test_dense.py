@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern
+from jaxkern._attention.dense import forward
 from jaxkern._attention.dense.sums import Sums
 from reference import moba as reference
 from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
@@ -45,6 +46,22 @@ def test_each_way_to_sum_dq(kernels, monkeypatch, sums, dim):
     monkeypatch.setattr("jaxkern._attention.dense.sums.fastest", lambda *_: sums)
     jax.clear_caches()
     check_dense(problem(201, heads=(4, 2), dim=dim, segment_ids=documents([130, -9, 62])), "mosaic")
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [
+        pytest.param(64, {}, marks=pytest.mark.slow),
+        on_gpu(32, {"window": 70}),
+        on_gpu(56, {"causal": False, "soft_cap": 3.0}),
+    ],
+)
+def test_three_consumers(kernels, monkeypatch, dim, options):
+    """As long rows of narrow heads have. No other test has these shapes."""
+    monkeypatch.setattr(forward, "schedule", lambda width, _, usual=forward.schedule: usual(width, 2**20))
+    monkeypatch.setattr("jaxkern._common.device.sm_count", lambda: 1)
+    p = problem(403, heads=(2, 1), dim=dim, sinks=[1, -np.inf], segment_ids=documents([200, -9, 194]))
+    check_dense(p, "mosaic", **options)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxkern import qwen
-from jaxkern.qwen import generation
+from jaxkern.qwen import generation, layers
 from tests.helpers import assert_close, assert_same_bits
 from tests.qwen import cases
 
@@ -136,3 +136,10 @@ def test_the_distribution_of_samples(temperature, top_p, weights):
 def test_bad_input(prompts, options, error, message):
     with pytest.raises(error, match=message):
         generate(prompts, **options)
+
+
+def test_a_few_tokens_pick_the_experts_that_top_k_does():
+    scores = np.random.default_rng(0).integers(9, size=(2, 3, 40)).astype(np.float32)  # With many ties.
+    scores[0, 0, 2:] = -np.inf
+    for got, want in zip(jax.jit(layers._top_k, static_argnums=1)(scores, 8), jax.lax.top_k(scores, 8), strict=True):
+        np.testing.assert_array_equal(got, want)

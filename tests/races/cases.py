@@ -138,11 +138,17 @@ def attention_options(n):
     return _with_gradients(call), ((q, k, v, sinks, np.float32(0.1)), np.int32([301 * n, WILD[1], WILD[0]]))
 
 
-def attention_training(n, dim=256):
+def attention_training(n, dim=256, kv_heads=2):
     """It has more tiles than an H100 has SMs."""
     n = min(n, 4)
-    p = moba.problem(333 * n, heads=(48, 2), dim=dim, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
+    p = moba.problem(333 * n, heads=(48, kv_heads), dim=dim, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
     return _with_gradients(lambda x, indices, **how: jaxkern.attention(*x, **indices, **how)), (p[:3], p.indices)
+
+
+def attention_long(n):
+    """The forward has three consumers, and each query head adds its own share of dk and dv."""
+    p = moba.problem(4100 + 33 * n, heads=(2, 1), dim=64)
+    return _with_gradients(lambda x, **how: jaxkern.attention(*x, **how)), (p[:3],)
 
 
 def moba_given_blocks(n):
@@ -252,5 +258,6 @@ MOSAIC_ONLY = {
     "block_serving": block_serving,
     "block_few_tokens": lambda n: block_serving(1, lengths=(1, 1, 0, 1, 1)),
     "attention_training": attention_training,
-    "attention_narrow": functools.partial(attention_training, dim=72),
+    "attention_narrow": functools.partial(attention_training, dim=72, kv_heads=48),
+    "attention_long": attention_long,
 }

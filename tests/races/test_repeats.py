@@ -11,7 +11,7 @@ from tests.races.cases import EVERYWHERE, MOSAIC_ONLY
 
 CASES = [pytest.param(name, "mosaic", marks=pytest.mark.kernel) for name in EVERYWHERE | MOSAIC_ONLY]
 CASES += [pytest.param(name, "triton", marks=pytest.mark.triton) for name in EVERYWHERE]
-ATOMIC = "moba_training", "attention_training", "attention_narrow"  # Their gradients are sums in any order.
+ATOMIC = "moba_training", "attention_long", "attention_narrow"  # Their gradients are sums in any order.
 
 
 @jax.jit

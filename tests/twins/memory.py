@@ -123,7 +123,7 @@ def store_row(target, window, x):
 
 TWINS = {
     ptx: {"statement": lambda text: None},  # Those only put things in order, and twins act at once.
-    chain: {"prefetch": lambda ref, row, nbytes: None, "join": lambda long: None},
+    chain: {"join": lambda long: None},
     cp_async: {"copy": copy},
     progress: {"take_ticket": take_ticket, "publish": publish, "wait": wait_for},
     roles: {

@@ -102,7 +102,7 @@ def test_one_block_makes_several_tiles(kernels, monkeypatch, format, rows, n, k,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["Q4_K", "bfloat16"])
-def test_a_kernel_that_starts_early_and_prefetches(kernels, set_overlap, format):
+def test_a_kernel_that_starts_early(kernels, set_overlap, format):
     set_overlap(True)
     check("mosaic", format, 1, 40, 512)
 

@@ -46,9 +46,7 @@ def backward(
     # Narrow heads come row by row. With three stages, the producer need not wait for each step's before the next.
     lags = min(dim, v.shape[3]) < tile.dim and tile.stages(with_dq) > 2
     bands = Bands.of(seen_by, tile.keys, STEP_ROWS)
-    staged_width = (
-        PANEL // 2 if tile.splits_products or k_columns % PANEL else PANEL
-    )  # What shared memory has room for.
+    staged_width = PANEL // 2 if k_columns % PANEL else PANEL
     order = Order(batch_size, kv_heads * parts, bands.steps.shape[1])
 
     def body(refs: Refs, block: jax.Array) -> None:

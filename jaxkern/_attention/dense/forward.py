@@ -1,7 +1,7 @@
-"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, 128 queries of one head a job.
+"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, 128 or 192 queries of one head a job.
 
-A producer warpgroup fills a ring of K tiles and a ring of V tiles by TMA, over the band that the queries see. Two
-consumers run `Mainloop`, each on 64 of the queries. They fetch the next job's queries beside this one's last product.
+A producer warpgroup fills a ring of K tiles and a ring of V tiles by TMA, over the band that the queries see. Each
+consumer runs `Mainloop` on 64 of the queries, and fetches the next job's beside this one's last product.
 """
 
 from collections.abc import Callable
@@ -44,13 +44,18 @@ SCHEDULES = {
 }
 
 
+def schedule(width: int, queries: int) -> Schedule:
+    """Narrow heads wait for the softmax, which a third consumer hides. Its wider tiles waste more at the diagonal."""
+    return Schedule(128, 4, 4, consumers=3) if width == 64 and queries >= 2048 else SCHEDULES[width]
+
+
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`. The mask deals with padding in `q` and `k`."""
     dim, v_dim, dtype = q.shape[3], v.shape[3], q.dtype
     width, v_width = heads.tile_widths(dim, v_dim)
-    keys, k_stages, v_stages, consumers, ping_pong = SCHEDULES[width]
+    keys, k_stages, v_stages, consumers, ping_pong = schedule(width, q.shape[1])
     bands = Bands.of(seen, consumers * fragments.ROWS, keys)
     order = order_of(q, k, bands)
     jobs = Jobs(order.count)

@@ -109,7 +109,6 @@ class Tokens:
     live: jax.Array | None  # [rows, chunks, 64]: 1.0, or 0.0 on padding. None if all within T count.
     origins: jax.Array | None = None  # [chunks]: each chunk's first token, where sequences share the one row.
     log_decay: jax.Array | None = None  # For a gate on each channel: float16 in base 2, in panels by value head.
-    scan_norms_q: bool = False  # Whether `prepare` leaves q's norms out of the gates, for the scan to put in.
 
     @property
     def padded(self) -> jax.Array | None:

@@ -18,7 +18,6 @@ class Loaded:
     """From memory, where the `prepare` kernel left them."""
 
     prepared: Prepared
-    norms_q: bool = False  # Whether the gates lack q's norms.
     computed = False
 
     @property
@@ -45,8 +44,7 @@ class Loaded:
             plgpu.copy_gmem_to_smem(refs.products.at[item], stage.products, barrier)
 
     def complete(self, refs: Refs, item: jax.Array, stage: Any) -> None:
-        if self.norms_q:
-            prepare.add_q_norms(stage.q, stage.gates)
+        """They arrive complete."""
 
     def wait_saved(self) -> None:
         """Nothing is saved."""
@@ -74,7 +72,7 @@ class Computed:
         plgpu.copy_gmem_to_smem(refs.raw.at[item], stage.raw_gates, barrier)
 
     def complete(self, refs: Refs, item: jax.Array, stage: Any) -> None:
-        keys = prepare.key_head(stage.q if self.normalize else None, stage.k, stage.gates, normalize=self.normalize)
+        keys = prepare.key_head(stage.q if self.normalize else None, stage.k, stage.gates)
         growth = prepare.value_head(
             keys, stage.raw_gates, read_scale(self.scale, refs.scale), stage.gates, stage.solve, refs.work
         )

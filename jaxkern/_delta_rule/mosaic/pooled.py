@@ -36,7 +36,7 @@ def ragged(
     assert tokens.origins is not None and tokens.live is not None
     dims, slots = tokens.dims, in_place.new_ref(pool)
     positions = jnp.minimum(tokens.origins[:, None] + jnp.arange(CHUNK, dtype=jnp.int32), len(v) - 1)
-    live, tokens = tokens.live != 0, sweep.for_forward(levels.with_gates(tokens, g[None]), keep=keep)
+    live, tokens = tokens.live != 0, levels.with_gates(tokens, g[None])
     by_chunk = lambda x: only(live, x[None, positions])
     prepared = sweep.prepare_chunks(tokens, by_chunk(g) if tokens.log_decay is None else None, by_chunk(beta))
     spans, values, states = (

@@ -41,13 +41,13 @@ def result_types(dims: chunks.Dims, dtype: Any) -> dict[str, jax.ShapeDtypeStruc
 def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array) -> Prepared:
     """Takes the arguments of `raw_gates`."""
     dims, dtype = tokens.dims, tokens.k.dtype
-    panels, norms_q = tiles.shared(dims.key_panels, dtype=dtype), tokens.normalize and not tokens.scan_norms_q
+    panels = tiles.shared(dims.key_panels, dtype=dtype)
     results = launch.launch(
         "delta_rule_prepare",
-        functools.partial(_kernel, dims, tokens.scale, tokens.normalize),
+        functools.partial(_kernel, dims, tokens.scale),
         grid=(dims.rows, dims.chunks, dims.key_heads),
         inputs={
-            "q": tokens.q if norms_q else None,
+            "q": tokens.q if tokens.normalize else None,
             "k": tokens.k,
             "raw": raw_gates(log_decay, beta),
             "live": tokens.live,
@@ -56,21 +56,19 @@ def prepare(tokens: Tokens, log_decay: jax.Array, beta: jax.Array) -> Prepared:
         },
         outputs=result_types(dims, dtype),
         scratch={
-            "q_tiles": panels if norms_q else None,
+            "q_tiles": panels if tokens.normalize else None,
             "k_tiles": panels,
             "work": tiles.shared(dtype=jnp.float16),
             "solve_tile": tiles.shared(dtype=dtype),
             "table": plgpu.SMEM((len(Gate), CHUNK), jnp.float32),
             "ring": Ring.allocate(plgpu.SMEM((2, 2, CHUNK), jnp.float32), 2, copies=1, consumers=0),
-            "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + norms_q)),
+            "loaded": plgpu.Barrier(num_arrivals=dims.key_panels * (1 + tokens.normalize)),
         },
     )
     return Prepared(**results)
 
 
-def _kernel(
-    dims: chunks.Dims, scale: Scale, normalize: bool, refs: Refs, row: jax.Array, chunk: jax.Array, group: jax.Array
-) -> None:
+def _kernel(dims: chunks.Dims, scale: Scale, refs: Refs, row: jax.Array, chunk: jax.Array, group: jax.Array) -> None:
     token = chunk * CHUNK if refs.origins is None else refs.origins[chunk]
     for source, target in ((refs.k, refs.k_tiles), (refs.q, refs.q_tiles)):
         if source is not None:
@@ -86,7 +84,7 @@ def _kernel(
     live = None if refs.live is None else refs.live.at[row, chunk]
     plgpu.barrier_wait(refs.loaded)
 
-    keys = key_head(refs.q_tiles, refs.k_tiles, refs.table, live, normalize=normalize)
+    keys = key_head(refs.q_tiles, refs.k_tiles, refs.table, live)
 
     @pl.loop(0, dims.group)
     def _(member: jax.Array) -> None:
@@ -108,36 +106,23 @@ class Keys(NamedTuple):
     q_norm: jax.Array
 
 
-def norms(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None, *, normalize: bool) -> tuple[jax.Array, ...]:
-    """K Kᵀ, its diagonal, and the factors that normalise k and q, which also go in `table`. Without `q`, its are 1."""
+def norms(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> tuple[jax.Array, ...]:
+    """K Kᵀ, its diagonal, and the factors that normalise k and q, which also go in `table`. Without `q`, they are 1."""
     ones = plgpu.layout_cast(jnp.ones(CHUNK, jnp.float32), fragments.ROW)
-    q_norm = ones if q is None else _inverse_norm(masks.diagonal(_gram(q, live)))
+    q_norm = ones if q is None else jax.lax.rsqrt(masks.diagonal(_gram(q, live)) + 1e-6)
     table[Gate.Q_NORM] = q_norm
     gram = _gram(k, live)
     k_square = masks.diagonal(gram)
-    k_norm = _inverse_norm(k_square) if normalize else ones
+    k_norm = ones if q is None else jax.lax.rsqrt(k_square + 1e-6)
     table[Gate.K_NORM] = k_norm
     return gram, k_square, k_norm, q_norm
 
 
-def _inverse_norm(square: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(square + 1e-6)
-
-
-def add_q_norms(q: Ref, table: Ref) -> None:
-    """Completes a table that was filled without `q`."""
-    query = tiles.row_vector(table.at[Gate.QUERY])
-    q_norm = _inverse_norm(masks.diagonal(_gram(q, None)))
-    roles.synchronize()  # Four lanes hold each factor, and all have now read it.
-    table[Gate.Q_NORM], table[Gate.QUERY] = q_norm, query * q_norm
-    plgpu.commit_smem()
-
-
-def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None, *, normalize: bool) -> Keys:
+def key_head(q: Ref | None, k: Ref, table: Ref, live: Ref | None = None) -> Keys:
     """Takes the arguments of `norms`."""
-    gram, k_square, k_norm, q_norm = norms(q, k, table, live, normalize=normalize)
+    gram, k_square, k_norm, q_norm = norms(q, k, table, live)
     minus_gram = gram * tiles.by_row(-k_norm)
-    if normalize:
+    if q is not None:
         plgpu.commit_smem()
         minus_gram *= chunks.across(table, Gate.K_NORM)
     return Keys(masks.lower(minus_gram, strict=True), k_square, k_norm, q_norm)

@@ -31,7 +31,7 @@ class Chunk:
     solve: Tile
     gates: Ref
     values: Callable[[], jax.Array]  # Loads Vᵀ, or in reverse dOᵀ.
-    scores: Callable[[], Tile]  # Waits for P, and for the gates that depend on q.
+    scores: Callable[[], Tile]  # Waits for P.
     by_channel: bool = False
 
     def decays(self) -> list[jax.Array]:
@@ -73,8 +73,8 @@ def forward(chunk: Chunk, state: State, results: Results) -> State:
     (recalled,) = queue.finish(recalling)
     solving = queue.start((values.astype(jnp.float32) - recalled * read, chunk.solve.T))
     if results.wanted:
-        scores = chunk.scores()
         out = queue.finish(querying)[0] * chunks.across(gates, Gate.QUERY)
+        scores = chunk.scores()
     write = chunks.across(gates, Gate.WRITE)
 
     (errors,) = queue.finish(solving)

@@ -15,10 +15,8 @@ from jaxkern._delta_rule.mosaic.channels import prepare as channel_prepare
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
 _SHORTEST_PIECE = 20  # In chunks. Shorter ones do not repay the two extra launches.
-_SHORTEST_SEGMENT = 16, 16  # Forward and in reverse.
-_MOST_MAPS = 6  # Of a sequence, beyond one for each piece.
-_FINER = 2
-_SCAN_NORMS = True
+_SHORTEST_SEGMENT = 64  # In chunks. Shorter ones save the summary less than they cost `compose`.
+_MOST_MAPS = 6  # That segments may bring a sequence to.
 _LONG = 128  # In chunks. A ragged batch that may hold such a sequence is worth those launches in case it does.
 
 
@@ -35,12 +33,12 @@ def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -
     return max(1, min(room, _most_pieces(longest)))
 
 
-def _in_segments(cuts: pieces.Cuts, longest: int, *, reverse: bool) -> pieces.Cuts:
-    """Each segment costs `compose` a step. The lengths of a ragged batch's pieces are not known in advance."""
+def _in_segments(cuts: pieces.Cuts, longest: int) -> pieces.Cuts:
+    """Only where the pieces are alike, since the lengths of the others are not known in advance."""
     if cuts.parts is None or not cuts.split:
         return cuts
     most = _MOST_MAPS // (cuts.parts - 1)
-    return dataclasses.replace(cuts, segments=max(1, min(most, longest // cuts.parts // _SHORTEST_SEGMENT[reverse])))
+    return dataclasses.replace(cuts, segments=max(1, min(most, longest // cuts.parts // _SHORTEST_SEGMENT)))
 
 
 def _consumers(dims: Dims, scans: int, config: DeltaRuleConfig) -> int:
@@ -73,7 +71,7 @@ def sweep(
         room = device.sm_count() * consumers // (dims.heads * dims.value_panels)
         if pieces.share(longest, dims.chunks - len(spans), room) > 1:
             cuts, spans = pieces.by_length(spans, room, _most_pieces(longest))
-    cuts = _in_segments(cuts, longest, reverse=reverse)
+    cuts = _in_segments(cuts, longest)
     job = Pass(
         dims, tokens.scale, cuts, consumers, reverse, in_pool=states.pool is not None, by_chunk=ragged and reverse
     )
@@ -81,7 +79,7 @@ def sweep(
     return scan.scan(
         job,
         tokens,
-        factors.Loaded(prepared, tokens.scan_norms_q),
+        factors.Loaded(prepared),
         spans,
         values,
         states,
@@ -150,13 +148,6 @@ def _pullback_pieces(dims: Dims, config: DeltaRuleConfig) -> int | None:
     return best if config.v_splits == 1 or fused(best) < apart else None
 
 
-def for_forward(tokens: Tokens, *, keep: bool) -> Tokens:
-    """The scan loads q in any case, so it finds q's norms itself, unless the backward pass needs them too."""
-    return dataclasses.replace(
-        tokens, scan_norms_q=_SCAN_NORMS and tokens.normalize and tokens.log_decay is None and not keep
-    )
-
-
 def prepare_chunks(tokens: Tokens, log_decay: jax.Array | None, beta: jax.Array) -> Prepared:
     """Takes the arguments of `prepare.raw_gates`. `log_decay` is None where `tokens` has one for each channel."""
     return channel_prepare.prepare(tokens, beta) if log_decay is None else prepare.prepare(tokens, log_decay, beta)
@@ -179,7 +170,6 @@ def forward(
         job = Pass(dims, tokens.scale, pieces.alike(dims.rows, 1), consumers=2, reverse=False)
         computed = factors.Computed(prepare.raw_gates(log_decay, beta), tokens.scale, tokens.normalize, keep)
         return scan.scan(job, tokens, computed, spans, values, states, keep=keep)
-    tokens = for_forward(tokens, keep=keep)
     prepared = prepare_chunks(tokens, log_decay, beta)
     results = sweep(tokens, prepared, spans, values, states, longest=dims.chunks, config=config, keep=keep)
     return results | prepared._asdict()
@@ -206,9 +196,9 @@ def backward(
         if ragged and len(spans) > 1 and config.pieces is None:  # The sequences share the pieces of their row.
             cuts = pieces.alike(len(spans), 1)
             # Twice as many as fill the GPU, since a piece that is left too long costs more than its summary.
-            if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), _FINER * parts) > 1:
-                cuts, spans = pieces.by_length(spans, _FINER * parts, parts)
-        cuts = _in_segments(cuts, longest, reverse=True)
+            if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), 2 * parts) > 1:
+                cuts, spans = pieces.by_length(spans, 2 * parts, parts)
+        cuts = _in_segments(cuts, longest)
         job = Pass(dims, tokens.scale, cuts, consumers=2, reverse=True, by_chunk=ragged)
         starts = _starts(job, tokens, prepared, spans, dout, dstates, config)
         return pullback.run(job, tokens, prepared, spans, dout, dstates, starts, **kept)

@@ -17,7 +17,7 @@ they do not suffice, `queued` stands in for step 1. With a prologue, x comes thr
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -46,24 +46,12 @@ def project(
     starts = [0, *itertools.accumulate(map(plan.units, projections))]
     names = [[f"result_{i}_{n}" for n in range(result_count(p))] for i, p in enumerate(projections)]
 
-    def with_own_unit(block: jax.Array, run: Callable[[int, jax.Array], None]) -> None:
+    def body(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
         unit = block * plan.block_units + _unit_and_group(plan)[0]
         for i, (start, end) in enumerate(itertools.pairwise(starts)):
-            pl.when((unit >= start) & (unit < end))(functools.partial(run, i, unit - start))
-
-    def prefetch(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
-        def of_unit(i: int, unit: jax.Array) -> None:
-            tiles = plan.tiles(projections[i])
-            for weight, n in itertools.product(weights_of(refs.projections[i]), range(tiles)):
-                warp_product.prefetch(weight, unit * tiles + n, plan.prefetched)
-
-        pl.when((pass_ == 0) & (_unit_and_group(plan)[1] == 0))(lambda: with_own_unit(block, of_unit))
-
-    def body(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
-        def of_unit(i: int, unit: jax.Array) -> None:
-            _block(plan, refs, refs.projections[i], [getattr(refs, name) for name in names[i]], unit, pass_)
-
-        with_own_unit(block, of_unit)
+            outputs = [getattr(refs, name) for name in names[i]]
+            run = functools.partial(_block, plan, refs, refs.projections[i], outputs, unit - start, pass_)
+            pl.when((unit >= start) & (unit < end))(run)
 
     products = max(plan.tiles(p) * len(weights_of(p)) for p in projections) * plan.panels
     sums = products + (prologue.norm is not None)
@@ -91,7 +79,7 @@ def project(
         },
         warpgroups=plan.block_units * plan.warpgroups,
         chained=True,
-        prefetch=prefetch,
+        long=True,
     )
     return list(results.values())
 

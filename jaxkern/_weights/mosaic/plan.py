@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 from jax.experimental import pallas as pl
 
 from jaxkern._common import device
@@ -18,7 +17,6 @@ MAX_PANELS = 2
 SPAN = lanes.WARPS * BLOCK  # The columns that a warpgroup takes in one turn.
 
 _MAX_UNITS = 3  # They leave each thread 168 registers.
-_PREFETCHED = 16e6  # Bytes that L2 keeps for a launch while the one before it still streams its own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +29,6 @@ class Plan:
     block_units: int = 1  # Units in a thread block, which work apart as separate blocks would.
     queued: bool = False  # Whether units of two quantised tiles load through shared memory. It needs a single pass.
     serial_splits: bool = False  # Whether a warpgroup keeps one split's sums in registers, not both.
-    prefetched: float = 0  # The share of its weights that a unit asks L2 for at once, before x is ready.
 
     def tiles(self, projection: Projection) -> int:
         """How many tiles of its outputs a unit of work makes.
@@ -45,11 +42,6 @@ class Plan:
 
 
 def plan(rows: int, columns: int, projections: Sequence[Projection], config: ProjectionConfig) -> Plan:
-    nbytes = sum(x.size * x.dtype.itemsize for p in projections for x in jax.tree.leaves(weights_of(p)))
-    return dataclasses.replace(_divide(rows, columns, projections, config), prefetched=min(_PREFETCHED / nbytes, 1))
-
-
-def _divide(rows: int, columns: int, projections: Sequence[Projection], config: ProjectionConfig) -> Plan:
     panels = min(pl.cdiv(rows, PANEL), MAX_PANELS)
     passes, splits = pl.cdiv(rows, panels * PANEL), min(pl.cdiv(columns, SPAN), 2)
     weights = [weight for projection in projections for weight in weights_of(projection)]

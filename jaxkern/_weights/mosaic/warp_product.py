@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, lanes, launch, warps
-from jaxkern._gpu.sm90 import chain
 from jaxkern._weights.formats.base import Cursor, Format
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
-from jaxkern._weights.weight import QuantizedWeight, Weight, stored
+from jaxkern._weights.weight import Weight, stored
 
 SHARE = 4 * lanes.THREADS  # The floats in a warpgroup's accumulator.
-_SECTOR = 32  # The bytes that L2 reads at a time.
 
 
 def accumulate(
@@ -40,18 +37,6 @@ def accumulate(
     if eager:
         cp_async.hold_order()
     return multiply(*fetched, accs, xs, x_ref.dtype)
-
-
-def prefetch(weight: Weight, tile: jax.Array, share: float) -> None:
-    """Starts to bring about this share of a tile's bytes to L2. Of a last tile that is not whole, it brings nothing."""
-    rows = 1 if isinstance(weight, QuantizedWeight) else TILE  # Of its arrays, in a tile.
-
-    @pl.when(tile < weight.shape[0] // TILE)
-    def _() -> None:
-        for ref in stored(weight)[1]:
-            nbytes = rows * math.prod(ref.shape[1:]) * ref.dtype.itemsize
-            if wanted := int(nbytes * share) // _SECTOR * _SECTOR:
-                chain.prefetch(ref, tile * rows, wanted)
 
 
 def fetch(blocks: Sequence[tuple[Weight, Cursor]]) -> tuple[tuple[Format, ...], list[Any]]:

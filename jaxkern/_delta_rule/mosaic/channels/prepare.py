@@ -59,9 +59,7 @@ def _kernel(
     plgpu.barrier_wait(refs.loaded)
     levels.clean(refs, row, chunk, refs.q_tiles, refs.k_tiles, refs.g_tiles)
 
-    _, k_square, k_norm, q_norm = one_gate.norms(
-        refs.q_tiles if normalize else None, refs.k_tiles, table, normalize=normalize
-    )
+    _, k_square, k_norm, q_norm = one_gate.norms(refs.q_tiles if normalize else None, refs.k_tiles, table)
     table[Gate.BETA], table[Gate.READ], table[Gate.WRITE], table[Gate.QUERY] = (
         beta,
         k_norm,
