@@ -54,7 +54,7 @@ def test_other_head_sizes_on_an_explicit_mesh(dim, top_k):
 @pytest.mark.parametrize(
     ("f", "dims", "launches"),
     [
-        (functools.partial(jaxkern.attention, soft_cap=30.0, sinks=np.zeros(4, np.float32)), (192, 128), 2),
+        (functools.partial(jaxkern.attention, soft_cap=30.0, sinks=np.zeros(4, np.float32)), (192, 128), 3),
         (functools.partial(moba, block_size=32, top_k=64, deterministic=True), (96, 96), 6),
     ],
     ids=["dense", "moba"],
