@@ -76,7 +76,7 @@ def attention(
         mask: true, or 1, where a query may see a key. It broadcasts to `[B, Hq, Tq, T]`, and only hides more keys:
             `causal` still applies. It takes the XLA form.
         bias: added to the logits after `soft_cap`, and broadcast in the same way. It takes the XLA form.
-        deterministic: give gradients with the same bits on every run, at the cost of two more products a tile.
+        deterministic: give gradients with the same bits on every run, which for some shapes takes longer.
         return_lse: also return the log of each softmax's denominator, sink included.
         implementation: `"mosaic"`, `"triton"`, `"xla"`, or `None` for the fastest that applies.
 

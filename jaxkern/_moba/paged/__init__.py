@@ -1,1 +1,1 @@
-"""MoBA over a paged cache. It has no kernel of its own: it routes as MoBA does, and attends as paged attention does."""
+"""MoBA over a paged cache. It routes by the pages' mean keys, and attends with paged attention's kernels."""
