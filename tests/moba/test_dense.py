@@ -9,7 +9,6 @@ import pytest
 
 import jaxkern
 from jaxkern._attention.dense import forward
-from jaxkern._attention.dense.sums import Sums
 from reference import moba as reference
 from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
 from tests.moba.cases import check_dense, documents, problem
@@ -36,14 +35,14 @@ def test_a_block_takes_many_tiles_some_of_them_empty(kernels, monkeypatch, dim, 
 
 
 @pytest.mark.parametrize(
-    ("sums", "dim"),
+    ("atomic", "dim"),
     [
-        pytest.param(Sums.BY_HEAD, 40, marks=pytest.mark.slow),
-        *(on_gpu(sums, dim) for sums in Sums for dim in (64, 96, 128)),
+        pytest.param(True, 40, marks=pytest.mark.slow),
+        *(on_gpu(atomic, dim) for atomic in (False, True) for dim in (64, 96, 128)),
     ],
 )
-def test_each_way_to_sum_dq(kernels, monkeypatch, sums, dim):
-    monkeypatch.setattr("jaxkern._attention.dense.sums.fastest", lambda *_: sums)
+def test_each_way_to_sum_dq(kernels, monkeypatch, atomic, dim):
+    monkeypatch.setattr("jaxkern._attention.dense.sums.atomic_is_faster", lambda *_: atomic)
     jax.clear_caches()
     check_dense(problem(201, heads=(4, 2), dim=dim, segment_ids=documents([130, -9, 62])), "mosaic")
 

@@ -1,8 +1,8 @@
 """The dense backward kernel: one tile of one KV head's keys a block, computed as `_flash.backward` describes.
 
 The producer streams the band of queries that see the tile, for each query head of the group. dK and dV are complete
-when it ends. Each step's dQ goes through shared memory, from where TMA adds it to a float32 array. The order of those
-additions varies. `sums` says when the kernel leaves dQ to `query_gradient`, and when a block takes one query head.
+when it ends, and dQ is left to `query_gradient`. Or else, as `sums` explains, a block takes one query head and adds to
+all three in float32, in an order that varies. Each step's dQ then goes through shared memory, from where TMA adds it.
 
 The queries go from last to first. Causal bands all end at the same query, so the blocks of a KV head then read and add
 to the same rows at about the same time, and find them in L2.
@@ -19,7 +19,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._attention.dense.bands import Bands, rows_of
 from jaxkern._attention.dense.loading import Gathered, Head, Padding, by_token
 from jaxkern._attention.dense.order import Order
-from jaxkern._attention.dense.sums import Sums
 from jaxkern._attention.heads import tile_widths
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges, Real, pad_tokens
@@ -36,11 +35,11 @@ from jaxkern._gpu.sm90 import tiles
 
 
 def backward(
-    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, sums: Sums
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
     """`(dq or None, dk, dv)`."""
     (batch_size, tokens, heads, dim), dtype, kv_heads = queries.q.shape, k.dtype, k.shape[2]
-    with_dq, parts = sums is not Sums.OWN_KERNEL, heads // kv_heads if sums is Sums.BY_HEAD else 1
+    parts = heads // kv_heads if with_dq else 1
     group, tile = heads // kv_heads // parts, KeyTile.widest(tile_widths(dim, v.shape[3], backward=True)[0])
     k_columns, v_columns = (fragments.columns_for(x.shape[3]) for x in (k, v))
     # Narrow heads come row by row. With three stages, the producer need not wait for each step's before the next.

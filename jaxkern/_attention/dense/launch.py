@@ -17,7 +17,7 @@ from jaxkern._attention.spans import Ranges, Real, Spans, take_runs
 from jaxkern._common.dispatch import Choice
 from jaxkern._flash.key_tile import Queries
 
-_DOCUMENT = 4096  # The length that packed documents are taken to have.
+_DOCUMENT = 2048  # The length that packed documents are taken to have.
 
 
 class _Kernels(NamedTuple):
@@ -47,11 +47,12 @@ def _seen(spans: Spans) -> Ranges:
     return Ranges(*(x - first for x in spans.keys_seen()))
 
 
-def _fastest_sums(choice: Choice, q: jax.Array, v: jax.Array, spans: Spans) -> sums.Sums:
+def _prefers_atomic(choice: Choice, q: jax.Array, v: jax.Array, spans: Spans) -> bool:
     if choice.implementation == "triton":
-        return sums.Sums.BY_GROUP
+        return True
     seen = min(spans.reach(1), spans.queries, _DOCUMENT if spans.packed else spans.queries)
-    return sums.fastest(tile_widths(q.shape[3], v.shape[3], backward=True)[0], q.shape[2] // v.shape[2], seen)
+    width = tile_widths(q.shape[3], v.shape[3], backward=True)[0]
+    return sums.atomic_is_faster(width, q.shape[2] // v.shape[2], seen)
 
 
 def attend(
@@ -67,9 +68,9 @@ def gradients(
     """`(dq, dk, dv)`. One kernel gives all three and sums dq atomically, or else dq has a kernel of its own."""
     kernels, operands = _kernels(choice), (queries, _in_reach(spans, k), _in_reach(spans, v), _real(spans))
     seen_by = Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
-    where = sums.Sums.OWN_KERNEL if deterministic else _fastest_sums(choice, queries.q, v, spans)
-    dq, dk, dv = kernels.backward(*operands, seen_by, scoring, where)
-    if dq is None:
+    with_dq = not deterministic and _prefers_atomic(choice, queries.q, v, spans)
+    dq, dk, dv = kernels.backward(*operands, seen_by, scoring, with_dq=with_dq)
+    if not with_dq:
         dq = kernels.query_gradient(*operands, _seen(spans), scoring)
     if dk.shape != k.shape:
         place = jax.vmap(lambda row, run, at: lax.dynamic_update_slice_in_dim(row, run, at, 0))

@@ -13,7 +13,6 @@ import triton.language as tl
 from jax import ShapeDtypeStruct
 from triton.language import constexpr, tensor
 
-from jaxkern._attention.dense.sums import Sums
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges, Real
 from jaxkern._common.masking import only
@@ -171,9 +170,8 @@ def forward(
 
 
 def backward(
-    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, sums: Sums
+    queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
-    with_dq = sums is not Sums.OWN_KERNEL
     tile = Tile.for_gradients(max(k.shape[3], v.shape[3]), k.dtype)
     tiles, like = -(-k.shape[1] // tile.keys), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
     results = launch(
