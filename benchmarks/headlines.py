@@ -16,10 +16,15 @@ class Headline(NamedTuple):
     shape: str
     case: str
     rival: tuple[str, str, str] | None = None  # What to call it, its case and its library. By default the case's peers.
+    tokens: int = 0  # Of a whole model's call.
 
 
 _DELTA, _DECODE = "delta_rule/1x32768_16_32/{}/mixed", "64x1_kv4096_32_8_d128"
 HEADLINES = [
+    Headline("Qwen3.5-9B in Q4_K, a decode step", "Random weights, context 4,096", "models/decode_9B_Q4_K_1", tokens=1),
+    Headline("… for a batch", "Batch 64", "models/decode_9B_Q4_K_64", tokens=64),
+    Headline("Qwen3.5-9B, prefill", "8,192 tokens", "models/prefill_9B", tokens=8192),
+    Headline("Qwen3.5-0.8B, loss and gradients", "8,192 tokens", "models/train_0.8B", tokens=8192),
     Headline("Gated delta rule", "32,768 tokens, 16/32 heads, mixed gates", _DELTA.format("forward")),
     Headline("… with backward", "The same", _DELTA.format("backward")),
     Headline("… decode", "Batch 64", "delta_rule/decode_64"),
@@ -48,13 +53,14 @@ def table(rows: list[figures.Row]) -> str:
     """The headlines that have been measured."""
     times = {row["name"]: {name: e["us"] for name, e in row["entries"].items() if "us" in e} for row in rows}
     lines = []
-    for operation, shape, case, rival in HEADLINES:
+    for operation, shape, case, rival, tokens in HEADLINES:
         peers = dict(times.get(case, {}))
         if (ours := peers.pop(OURS, None)) is None:
             continue
         if rival and rival[2] in times.get(rival[1], {}):
             peers[rival[0]] = times[rival[1]][rival[2]]
         beside = "; ".join(f"{name} {figures.time(peers[name])}" for name in sorted(peers, key=peers.__getitem__))
+        shape += f": **{tokens / ours * 1e6:,.0f} tokens a second**" * bool(tokens)
         lines.append(f"| {operation} | {shape} | {figures.time(ours)} | {beside} |")
     return "\n".join(["| Operation | Shape | µs | Peers, µs |", "|---|---|--:|---|", *lines]) if lines else ""
 

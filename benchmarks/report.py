@@ -44,13 +44,15 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where the tensor cores take
 the card to its power limit. Smaller leads mean little.
 
-[Some code has not run on a GPU](gpus.md#not-yet-run-on-a-gpu) in its present form. That list names the rows it affects.
+Rows dated before 2026-12-31 are from before smaller changes to the masks, the few-row matmul and the block's step.
+[Some variants](gpus.md#not-yet-run-on-a-gpu) have not run on a GPU, and so have no row.
 """
 
 BOUNDS = """\
 ## What limits the kernels
 
-These follow from each kernel's bytes, FLOPs, instruction counts and time, not from hardware counters.
+These follow from each kernel's bytes, FLOPs, instruction counts and time. Hardware counters have been read only for
+dense attention and the chunked delta rule.
 
 | Operation | Bound by |
 |---|---|
@@ -61,6 +63,8 @@ decay a split sequence is scanned twice |
 than with `[K, V]`, which is our pool's layout |
 | Paged decode | Memory traffic. A share over 100% is possible because reads are faster than a copy's writes |
 | Paged prefill, dense attention | The tensor cores, and the softmax between their products |
+| Dense attention, backward | The tensor cores, for seven products; or for five, \
+[L2 too](attention-kernels.md#dense-attention) |
 | Paged prefill with backward | The tensor cores. It takes seven products, not five, so that dq is reproducible |
 | Decode from a quantised cache | Memory traffic down to 4 bits. Below, and with drafts, unpacking the codes |
 | Prefill from a quantised cache | As above, after a pass that unpacks the keys |

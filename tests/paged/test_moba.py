@@ -86,23 +86,29 @@ def test_it_equals_moba_over_gather_kv_with_means_or_without():
     assert_same_bits(run(p.cache), got)
 
 
-def test_rolled_back_drafts_a_shared_prefix_and_a_reused_page_of_nan():
-    rng, options = np.random.default_rng(0), {"block_size": 4, "top_k": 1}
-    normal = lambda *shape: rng.standard_normal((*shape, 2, 8), np.float32)
-    q, nan, table = normal(2, 1), np.full((12, 4, 2, 8), np.nan, np.float32), np.int32([[3, 0, 7, 5], [3, 9, 2, 4]])
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [("xla", "float32"), pytest.param("mosaic", "bfloat16", marks=[pytest.mark.kernel, pytest.mark.slow])],
+    indirect=["implementation"],
+)
+def test_rolled_back_drafts_a_shared_prefix_and_a_reused_page_of_nan(implementation, dtype):
+    rng, options = np.random.default_rng(0), {"block_size": 16, "top_k": 1}
+    normal = lambda *shape: rng.standard_normal((*shape, 2, 64), np.float32).astype(jnp.dtype(dtype))
+    q, table = normal(2, 1), np.int32([[3, 0, 7, 5], [3, 9, 2, 4]])
+    nan = np.full((12, 16, 2, 64), np.nan, q.dtype)
 
     def write(cache, row, positions, k):
-        slots = np.full(8, -1)
-        slots[: len(positions)] = table[row, np.array(positions) // 4] * 4 + np.array(positions) % 4
-        return jaxkern.append_kv(cache, k, normal(8), slots)
+        slots = np.full(32, -1)
+        slots[: len(positions)] = table[row, np.array(positions) // 16] * 16 + np.array(positions) % 16
+        return jaxkern.append_kv(cache, k.astype(q.dtype), normal(32), slots)
 
-    cache = write(filled(nan, nan), 0, range(6), normal(8))
-    cache = write(cache, 0, range(6, 11), normal(8) - 1e30 * q[0])  # Drafts, which would bar their blocks.
-    cache = jaxkern.copy_pages(cache, table[0, 1], table[1, 1])  # The second sequence forks off after six tokens.
+    cache = write(filled(nan, nan), 0, range(24), normal(32))
+    cache = write(cache, 0, range(24, 44), normal(32) - 1e30 * q[0])  # Drafts, which would bar their blocks.
+    cache = jaxkern.copy_pages(cache, table[0, 1], table[1, 1])  # The second sequence forks off after 24 tokens.
     for row in range(2):
-        cache = write(cache, row, range(6, 14), normal(8) + q[row])
-    indices = {"page_table": table, "kv_lens": np.int32([14, 14])}
-    got = attend(q, cache, indices, implementation="xla", **options)
+        cache = write(cache, row, range(24, 56), normal(32) + q[row])
+    indices = {"page_table": table, "kv_lens": np.int32([56, 56])}
+    got = attend(q, cache, indices, implementation=implementation, config=UNSPLIT, **options)
     assert_close(got, exact(q, cache, indices, **options), limit(q.dtype))
 
 
