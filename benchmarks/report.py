@@ -44,7 +44,8 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where the tensor cores take
 the card to its power limit. Smaller leads mean little.
 
-Rows dated before 2026-12-31 are from before smaller changes to the masks, the few-row matmul and the block's step.
+Rows dated before 2026-12-31 were not measured on the present code. Since then MoBA's routing, the Triton kernels, the
+masks, the matmul, the block and the delta rule's splitting have changed.
 [Some variants](gpus.md#not-yet-run-on-a-gpu) have not run on a GPU, and so have no row.
 """
 

@@ -76,17 +76,7 @@ def sweep(
         dims, tokens.scale, cuts, consumers, reverse, in_pool=states.pool is not None, by_chunk=ragged and reverse
     )
     starts = _starts(job, tokens, prepared, spans, values, states, config)
-    return scan.scan(
-        job,
-        tokens,
-        factors.Loaded(prepared),
-        spans,
-        values,
-        states,
-        keep=keep,
-        starts=starts,
-        out=out,
-    )
+    return scan.scan(job, tokens, factors.Loaded(prepared), spans, values, states, keep=keep, starts=starts, out=out)
 
 
 def _starts(
@@ -195,7 +185,7 @@ def backward(
         cuts = pieces.alike(len(spans), min(parts, longest))
         if ragged and len(spans) > 1 and config.pieces is None:  # The sequences share the pieces of their row.
             cuts = pieces.alike(len(spans), 1)
-            # Twice as many as fill the GPU, since a piece that is left too long costs more than its summary.
+            # Twice as many as fill the GPU, so that a sequence a little over its share is cut too.
             if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), 2 * parts) > 1:
                 cuts, spans = pieces.by_length(spans, 2 * parts, parts)
         cuts = _in_segments(cuts, longest)

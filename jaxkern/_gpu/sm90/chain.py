@@ -1,7 +1,7 @@
 """Programmatic dependent launch: a short kernel starts while the one before it is still running.
 
 Its blocks take their places on the SMs, and then wait until that kernel has finished and its writes show. Nothing may
-come before the wait but a prefetch to L2, and prefetching the weights made whole steps slower.
+come before the wait but a prefetch to L2, which for the weights costs a step more than it saves.
 """
 
 import os

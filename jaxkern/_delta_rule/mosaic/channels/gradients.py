@@ -10,7 +10,7 @@ product with its own gradient goes to every token of that sum. So dg is made of 
 strong decay.
 
 A block of one warpgroup takes 64 key channels of a chunk of one value head, and holds their dQ, dK and dg in registers.
-Five shared tiles first stream the operands of the sums over value channels, and then serve each level.
+The operands of the sums over value channels stream through the shared tiles that then hold Wq and serve each level.
 """
 
 import functools
