@@ -3,6 +3,7 @@
 Where a device's channels do not suit the kernels, the XLA form stands in for them, with a warning.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxkern._block import mosaic, mosaic_output, xla
+from jaxkern._block import mosaic, mosaic_decode, mosaic_output, xla
 from jaxkern._block.xla import Parts
-from jaxkern._common import dispatch, transforms
+from jaxkern._common import dispatch, markers, transforms
 from jaxkern._common.dispatch import Choice
 from jaxkern._common.layout import Layout, place
 from jaxkern._common.masking import only
@@ -33,6 +34,10 @@ _JOIN_POOL = _layout({**_JOIN, "pool": _POOL, **_INDICES}, (_HEADS, _POOL))
 _STEP = {"qkv": _HEADS, "gates": "B . h", "taps": _TAPS, "decay": "h"}
 _STEP_ROWS = _layout({**_STEP, "state": _HEADS}, (_HEADS, "B . h", _HEADS), differentiable=(*_STEP, "state"))
 _STEP_POOL = _layout({**_STEP, "pool": _POOL, **_INDICES}, (_HEADS, "B . h", _POOL), differentiable=(*_STEP, "pool"))
+_DECODE = _layout(
+    {**_STEP, "z": _HEADS, "out_norm": ".", "histories": _POOL, "pool": "B . h . .", **_INDICES},
+    (_HEADS, _POOL, "B . h . ."),
+)
 _INPUT = {"x": "B . .", "input_norm": "."}
 _NORM = _layout({**_INPUT, "cu_seqlens": "B .", "slots": "B ."}, ("B . .", "B . ."), differentiable=tuple(_INPUT))
 _GATED_NORM = _layout({"out": _HEADS, "z": _HEADS, "out_norm": "."}, (_HEADS,), differentiable=("out", "z", "out_norm"))
@@ -161,6 +166,24 @@ def mix_pool(
         return run(xs, logits, taps, *rest)
 
     return _either(choice, "convolution", kernel, form, _STEP_POOL, xs, logits, taps, decay, pools, indices)
+
+
+def decode(choice: Choice, options: mosaic_decode.Options, apart: Callable[..., tuple], *args: Any) -> tuple:
+    """`mosaic_decode.decode`. A gradient goes through `apart(choice, *args)`, which runs its steps one by one."""
+
+    @jax.custom_vjp
+    def fused(*args: Any) -> tuple:
+        return transforms.kernel(
+            functools.partial(mosaic_decode.decode, options), _DECODE, *args, name=choice.operation
+        )
+
+    def portable(*args: Any) -> tuple:
+        with dispatch.explaining(), dispatch.recording():  # It only stands by, so its choices are not the call's.
+            return apart(dataclasses.replace(choice, implementation="xla", named=True), *args)
+
+    fused.defvjp(functools.partial(jax.vjp, functools.partial(apart, choice)), lambda pull_back, dy: pull_back(dy))
+    kernels = lambda *args: fused(*markers.reverse_only(place(_DECODE, transforms.vary_like(args, args))))
+    return dispatch.run(choice, kernels, portable, *args)
 
 
 def norm_live(

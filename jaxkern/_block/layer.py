@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern._block import forms, xla
+from jaxkern._block import forms, mosaic_decode, xla
 from jaxkern._block.params import GatedDeltaNetParams as Params
 from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
@@ -20,6 +20,7 @@ from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.sequences import extents
 from jaxkern._weights.api import fused_projections, quantized_matmul
+from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.mosaic import staging
 from jaxkern._weights.projection import Projection
@@ -64,9 +65,8 @@ def _project(
     """Z, and the arguments that the convolution and the gates start with."""
     gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
-    *flat, a, b = fused_projections(
-        x, [*weights, *gates], input_norm=norm, eps=params.eps, implementation=options.projections
-    )
+    settings: dict[str, Any] = {"implementation": options.projections, "config": ProjectionConfig(jointly=True)}
+    *flat, a, b = fused_projections(x, [*weights, *gates], input_norm=norm, eps=params.eps, **settings)
     taps = convolutions(params)
     *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
     return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
@@ -86,17 +86,24 @@ def _sum_over_heads(options: Options, out: Array, weight: AnyWeight) -> Array:
     return transforms.portable(adapted, _SHARDED_LORA_OUT, out, weight.base, weight.a, weight.b)[0]
 
 
-def _finish(
-    options: Options, params: Params, x: Array, out: Array, z: Array, live: Array | None = None, *, raw_z: bool = False
-) -> Array:
-    """Steps 6 and 7. `x` counts as zero where it is not `live`. There `out` is zero, and so is `z` unless `raw_z`."""
+def _out_eps(params: Params) -> float:
+    return params.eps if params.out_eps is None else params.out_eps
+
+
+def _base(weight: AnyWeight) -> Weight:
+    return weight.base if isinstance(weight, LoraWeight) else weight
+
+
+def _adds_in_kernel(options: Options, weight: AnyWeight, heads: Array) -> bool:
+    """Whether the product of `heads [..., Hv, V]` with `weight` gets the residual as its epilogue."""
+    is_whole = shard_count(heads, -2) == 1 and auto_devices(heads, weight) == 1
+    return options.residual and is_whole and math.prod(heads.shape[:-2]) <= _few_rows(_base(weight))
+
+
+def _finish(options: Options, params: Params, x: Array, out: Array, live: Array | None) -> Array:
+    """Step 7. `x` counts as zero where it is not `live`. There `out` is zero too, unless `_adds_in_kernel`."""
     (*lead, heads, size), weight = out.shape, params.out_proj
-    sharded, base = shard_count(out, -2) > 1, weight.base if isinstance(weight, LoraWeight) else weight
-    in_kernel = options.residual and math.prod(lead) <= _few_rows(base) and auto_devices(out, weight) == 1
-    if raw_z and live is not None and (sharded or not in_kernel):
-        x, z, live = only(live, x), only(live, z), None
-    eps = params.eps if params.out_eps is None else params.out_eps
-    out = forms.gated_norm(options.mixing, eps, params.output_gate, out, z, params.out_norm)
+    sharded, base, in_kernel = shard_count(out, -2) > 1, _base(weight), _adds_in_kernel(options, weight, out)
     if sharded and (params.tiled_out or isinstance(base, QuantizedWeight)):
         raise ValueError("params.out_proj is quantised or tiled; with sharded heads it should be a plain dense array")
     if params.tiled_out:
@@ -163,14 +170,15 @@ def dense(
         implementation=options.delta_rule,
     )
     q_conv, k_conv, v_conv = last or history
-    return _finish(options, params, x, out, z, live), State(q_conv, k_conv, v_conv, delta)
+    out = forms.gated_norm(options.mixing, _out_eps(params), params.output_gate, out, z, params.out_norm)
+    return _finish(options, params, x, out, live), State(q_conv, k_conv, v_conv, delta)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def ragged(
     options: Options, longest: int, params: Params, x: Array, pool: State, indices: tuple
 ) -> tuple[Array, State]:
-    choice, (cu_seqlens, read_slots, slots, save_slots) = options.mixing, indices
+    choice, (cu_seqlens, _, slots, _) = options.mixing, indices
     count, live = len(pool.delta), None
     if choice.implementation == "mosaic" and len(x) <= staging.MAX_ROWS and x.dtype == jnp.bfloat16:
         # The projections' kernel takes the norm. Padding stays in its own rows, and the last kernel clears those.
@@ -180,16 +188,30 @@ def ragged(
     else:
         x, normed = forms.norm_live(choice, params.eps, longest, count, x, params.input_norm, cu_seqlens, slots)
         z, inputs = _project(options, params, normed)
-    (q, k, v), (g, beta), history = forms.mix_pool(
-        choice, params.max_beta, longest, *inputs, convolutions(pool), indices
-    )
-    out, delta = ragged_gated_delta_rule(
-        *(q, k, v, g, beta, pool.delta, cu_seqlens, slots),
+    if live is not None and not _adds_in_kernel(options, params.out_proj, z):
+        x, z, live = only(live, x), only(live, z), None
+    step = mosaic_decode.Options(longest, params.max_beta, _out_eps(params), params.output_gate)
+    args = *inputs, z, params.out_norm, convolutions(pool), pool.delta, indices
+    apart = lambda choice, *args: _mix_apart(dataclasses.replace(options, choice=choice), step, *args)
+    if choice.implementation == "mosaic" and mosaic_decode.suits(inputs[2], params.out_norm, len(slots), longest):
+        out, history, delta = forms.decode(choice, step, apart, *args)
+    else:
+        out, history, delta = _mix_apart(options, step, *args)
+    q_conv, k_conv, v_conv = history
+    return _finish(options, params, x, out, live), State(q_conv, k_conv, v_conv, delta)
+
+
+def _mix_apart(options: Options, step: mosaic_decode.Options, *args: Any) -> tuple[Array, Parts, Array]:
+    """Steps 3 to 6 of a ragged batch, one by one, for the arguments of `mosaic_decode.decode`."""
+    *inputs, z, out_norm, histories, pool, indices = args
+    cu_seqlens, read_slots, slots, save_slots = indices
+    qkv, gates, histories = forms.mix_pool(options.mixing, step.max_beta, step.longest, *inputs, histories, indices)
+    out, pool = ragged_gated_delta_rule(
+        *(*qkv, *gates, pool, cu_seqlens, slots),
         read_slots=read_slots,
         save_slots=save_slots,
-        max_seqlen=longest,
+        max_seqlen=step.longest,
         normalize_qk=True,
         implementation=options.delta_rule,
     )
-    q_conv, k_conv, v_conv = history
-    return _finish(options, params, x, out, z, live, raw_z=True), State(q_conv, k_conv, v_conv, delta)
+    return forms.gated_norm(options.mixing, step.eps, step.gate, out, z, out_norm), histories, pool

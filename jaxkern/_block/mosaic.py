@@ -87,7 +87,7 @@ def _sum_and_sigmoid(window: Sequence[Array], taps: Sequence[Array]) -> tuple[Ar
     return y, root * root
 
 
-def _filter(window: Sequence[Array], taps: Sequence[Array]) -> Array:
+def filtered(window: Sequence[Array], taps: Sequence[Array]) -> Array:
     y, sigmoid = _sum_and_sigmoid(window, taps)
     return y * sigmoid
 
@@ -120,7 +120,7 @@ def _convolve(refs: Refs, row: Array, piece: Array, tile: Array) -> None:
         first = piece * PIECE + n * GROUP
         for i, (x, continues) in enumerate([fetch(first + i) for i in range(GROUP)]):
             window = [*(_wide(old, continues) for old in history), _wide(x)]
-            out, history = _filter(window, taps).astype(refs.out.dtype), window[1:]
+            out, history = filtered(window, taps).astype(refs.out.dtype), window[1:]
             store = functools.partial(refs.out.__setitem__, (row, first + i, channels), out)
             pl.when(tokens % GROUP == 0 or first + i < tokens)(store)
         return history
@@ -252,7 +252,7 @@ def _step_convolve(part: str, refs: Refs, row: Array, sequence: Array, span: tup
 
     def token(n: Array, history: list[Array]) -> list[Array]:
         window = [*history, _wide(_load(x.at[row, n, channels]))]
-        out[row, n, channels] = _filter(window, taps).astype(out.dtype)
+        out[row, n, channels] = filtered(window, taps).astype(out.dtype)
         if refs.saves is not None:
             slot = refs.saves[row, n]
             pl.when(_inside(slot, count))(lambda: save(slot, window[1:]))

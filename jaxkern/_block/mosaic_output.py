@@ -33,6 +33,11 @@ def gated_norm_obstacle(weight: Array) -> str | None:
     return None
 
 
+def output_gate(z: Array, gate: str) -> Array:
+    root = lax.rsqrt(1 + jnp.exp(-z))  # Of the sigmoid: a division takes a subroutine.
+    return (z * root if gate == "silu" else root) * root
+
+
 def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:
     """`xla.gated_norm`, for 16-bit `out` and `z`."""
     size = len(weight)
@@ -54,12 +59,9 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Ar
         )
         for (at, on), words in zip(places, loaded, strict=True):
             x, logit = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
-            squares = functools.reduce(jnp.add, lanes.columns(x * x))
-            for level in range(subwarp.bit_length() - 1):
-                squares += warps.shuffle_xor(squares, 1 << level)
+            squares = warps.sums(functools.reduce(jnp.add, lanes.columns(x * x)), subwarp)
             norm = lanes.stack([lax.rsqrt(squares * (1 / size) + eps)] * WIDTH)
-            root = lax.rsqrt(1 + jnp.exp(-logit))  # Of the sigmoid: a division takes a subroutine.
-            gated = (logit * root if gate == "silu" else root) * root
+            gated = output_gate(logit, gate)
             lane_floats.store(refs.y, at, lanes.columns(x * norm * scale * gated), on)
 
     results = launch.launch(

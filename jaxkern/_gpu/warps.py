@@ -22,6 +22,13 @@ def shuffle_xor(x: jax.Array, distance: int) -> jax.Array:
     return lanes.elementwise(lambda value: instructions.shuffle("bfly", value, distance), x.dtype, x)
 
 
+def sums(x: jax.Array, width: int = lanes.WARP) -> jax.Array:
+    """The sum over each run of `width` threads, a power of two, in all of them."""
+    for level in range(width.bit_length() - 1):
+        x += shuffle_xor(x, 1 << level)
+    return x
+
+
 def from_quad(x: jax.Array, member: int) -> jax.Array:
     """The value that thread `i - i % 4 + member` holds."""
     return lanes.elementwise(lambda value: instructions.shuffle("idx", value, member, width=4), x.dtype, x)

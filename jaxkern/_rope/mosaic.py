@@ -130,8 +130,7 @@ def _rotate_heads(
     for head, values in enumerate(loaded):
         if w_ref is not None:
             squares = functools.reduce(jnp.add, lanes.columns(functools.reduce(jnp.add, (x * x for x, _ in values))))
-            for level in range(plan.subwarp.bit_length() - 1):
-                squares += warps.shuffle_xor(squares, 1 << level)
+            squares = warps.sums(squares, plan.subwarp)
             scale = lanes.stack([lax.rsqrt(squares * (1 / channels) + options.eps)] * plan.width)
         for run, (x, partner) in zip(runs, values, strict=True):
             y = x * run.own_factor + partner * run.partner_factor

@@ -73,7 +73,7 @@ def fused_projections(
 ) -> tuple[Any, ...]:
     """Multiplies one `x` by several weights, in one launch if it has few rows.
 
-    A projection's bits do not depend on what it is fused with.
+    A projection's bits do not depend on what it is fused with, unless `config.jointly` allows it.
 
     Args:
         x: `[..., K]`.
@@ -243,11 +243,18 @@ def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weig
     if not isinstance(weight, QuantizedWeight):
         reason = f"with {len(x)} rows, a dense weight goes to XLA's matmul"
     elif tiling := route.tiling(x, weight, dtype):
-        return many_rows.multiply(x, weight, dtype, tiling)
+        return many_rows.multiply(x, [weight], dtype, tiling)[0]
     else:
         reason = f"a kernel unpacks the {weight.format} weight first, since {route.why_unpacked(x, weight, dtype)}"
     dispatch.in_xla(operation, f"product with {list(weight.shape)}", reason)
     return xla.multiply(x, projection, weight, unpack.unpack)
+
+
+def _project_together(x: jax.Array, projections: list[Projection], launch: route.Shared) -> dict[int, list[jax.Array]]:
+    """The results of the launch's members."""
+    weights: dict[int, Any] = {i: weights_of(projections[i]) for i in launch.members}
+    products = iter(many_rows.multiply(x, [w for own in weights.values() for w in own], launch.dtype, launch.tiling))
+    return {i: xla.epilogue(projections[i], [next(products) for _ in own], x.dtype) for i, own in weights.items()}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -261,7 +268,10 @@ def _run(
         return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts), **options))
 
     def forward(x: jax.Array, norm: Any, gate: Any, *parts: Any, keep: bool) -> tuple:
-        routed, first = [(p, route.has_few_rows(x, p, config)) for p in rebuild(parts)], Prologue(norm, gate, eps)
+        given, first = rebuild(parts), Prologue(norm, gate, eps)
+        launches = route.shared(x, given, config)
+        sharing = {i for launch in launches for i in launch.members}
+        routed = [(p, i not in sharing and route.has_few_rows(x, p, config)) for i, p in enumerate(given)]
         multiply = functools.partial(_multiply, choice.operation)
         if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
             dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
@@ -270,11 +280,11 @@ def _run(
         if obstacle := obstacle or staging.obstacle(x, first, config):
             x, first = _in_xla(choice.operation, x, first, obstacle), Prologue()
         fused = iter(few_rows.project(x, first, few, config) if few else ())
-        return tuple(
-            result
-            for p, is_few in routed
-            for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], multiply))
-        )
+        results = {i: ys for launch in launches for i, ys in _project_together(x, given, launch).items()}
+        for i, (p, is_few) in enumerate(routed):
+            if i not in sharing:
+                results[i] = list(itertools.islice(fused, result_count(p))) if is_few else xla.project(x, [p], multiply)
+        return tuple(y for i in range(len(given)) for y in results[i])
 
     def backward(x: jax.Array, norm: Any, gate: Any, *rest: Any) -> tuple:
         dispatch.in_xla(choice.operation, "backward pass", "its products are dense; a kernel unpacks quantised weights")

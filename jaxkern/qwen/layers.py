@@ -110,8 +110,10 @@ def _route(config: Config, scores: Array) -> tuple[Array, Array]:
 def _project_norm(
     config: Config, x: Array, norm: Array, projections: list, implementation: Implementation | None
 ) -> tuple[Array, ...]:
-    eps = config.rms_norm_eps
-    return jaxkern.fused_projections(x, projections, input_norm=norm, eps=eps, implementation=implementation)
+    eps, jointly = config.rms_norm_eps, jaxkern.ProjectionConfig(jointly=True)
+    return jaxkern.fused_projections(
+        x, projections, input_norm=norm, eps=eps, implementation=implementation, config=jointly
+    )
 
 
 def _add_product(

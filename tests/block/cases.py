@@ -18,8 +18,10 @@ QWEN = (1024, 16, 32, 128, 128)
 OTHER_GATES = {"max_beta": 2.0, "output_gate": "sigmoid"}
 
 
-def setting(implementation):
-    """Sizes and a dtype that suit it."""
+def setting(implementation, wide=False):
+    """Sizes and a dtype that suit it. `wide` heads are those whose short steps take one launch."""
+    if wide:
+        return (128, 4, 8, 128, 128), jnp.bfloat16
     return (SMALL, jnp.float32) if implementation == "xla" else (FOR_KERNELS, jnp.bfloat16)
 
 

@@ -81,8 +81,10 @@ def _all_launches(program):
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(("batch", "format"), [(1, None), (8, None), (96, "INT4")])
-def test_a_step_in_a_pool_takes_six_launches_and_copies_nothing(batch, format):
+@pytest.mark.parametrize(
+    ("batch", "format", "launches", "kernels_among_them"), [(1, None, 4, 3), (8, None, 4, 4), (96, "INT4", 7, 7)]
+)
+def test_a_step_in_a_pool_takes_few_launches_and_copies_nothing(batch, format, launches, kernels_among_them):
     p, pool = _qwen(2048)
     if format is not None:
         names = (f"{part}_proj" for part in ("q", "k", "v", "z", "out"))
@@ -93,8 +95,7 @@ def test_a_step_in_a_pool_takes_six_launches_and_copies_nothing(batch, format):
     program.assert_clean(0 if batch <= 8 else 64)  # With 16 rows a pass, the projections spill a few registers.
     program.assert_in_place(pool)
     assert program.temp_bytes < pool.q_conv.size * 2
-    assert _all_launches(program) == 6
-    assert program.launches == 6 - (batch == 1)  # There the norm has no launch, and XLA makes the mask of padding.
+    assert (_all_launches(program), program.launches) == (launches, kernels_among_them)
 
 
 @pytest.mark.offline
@@ -106,7 +107,7 @@ def test_an_adapter_leaves_its_base_on_the_packed_kernels():
     indices = offline.array(2, dtype="int32"), offline.array(1, dtype="int32")
     step = functools.partial(ragged_gated_delta_net, max_seqlen=1)
     program = offline.compile(step, p, offline.array(1, 2048), pool, *indices, donate_argnums=2)
-    assert program.launches == 5 and program.temp_bytes < p.q_proj.base.nbytes
+    assert program.launches == 3 and program.temp_bytes < p.q_proj.base.nbytes
 
 
 @pytest.mark.offline
@@ -144,4 +145,4 @@ def test_a_step_sharded_by_head_sums_its_output_and_gathers_nothing():
     place = lambda x, spec: offline.array(*x.shape, dtype=x.dtype, sharding=NamedSharding(mesh, spec))
     placed = jax.tree.map(place, args, (p.partition_specs("model"), P(), pool_specs, P(), P()))
     program = offline.compile(functools.partial(ragged_gated_delta_net, max_seqlen=1), *placed, donate_argnums=2)
-    assert program.launches == 6 and program.collectives == {"all-reduce"}
+    assert program.launches == 4 and program.collectives == {"all-reduce"}

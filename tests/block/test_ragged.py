@@ -83,6 +83,21 @@ def test_random_batches(implementation):
         _check(implementation, *cases.setting(implementation), batch, residual=False)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heads", "dtype", "name", "delta_dtype", "residual"),
+    [
+        ((1, 2), "bfloat16", "decode", "float32", True),
+        ((1, 1), "float16", "drafts", "bfloat16", False),
+        on_gpu((16, 32), "bfloat16", "drafts", "float32", True),
+        on_gpu((3, 3), "bfloat16", "decode", "float16", False),
+    ],
+)
+def test_a_few_short_sequences_in_one_launch(kernels, heads, dtype, name, delta_dtype, residual):
+    sizes, gates = (128, *heads, 128, 128), cases.OTHER_GATES if name == "drafts" else None
+    _check("mosaic", sizes, jnp.dtype(dtype), BATCHES[name], None, gates, jnp.dtype(delta_dtype), residual=residual)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [cases.QWEN, (40, 1, 3, 48, 96)])
 def test_decode_at_other_sizes(sizes):
@@ -96,8 +111,9 @@ def test_quantized_weights(format, name):
 
 
 @pytest.mark.sweep
-def test_vmap_over_pools(implementation):
-    sizes, dtype = cases.setting(implementation)
+@pytest.mark.parametrize("wide", [False, True])
+def test_vmap_over_pools(implementation, wide):
+    sizes, dtype = cases.setting(implementation, wide)
     p, x, _ = cases.inputs(sizes, dtype, (2,), 3)
     pools, offsets, slots = cases.state(p, (2, 3), dtype), np.arange(4), np.array([[2, 0, 1], [1, 3, 0]])
     f = lambda x, pool, slots: ragged_gated_delta_net(p, x, pool, offsets, slots, implementation=implementation)
@@ -109,9 +125,13 @@ def test_vmap_over_pools(implementation):
 
 @pytest.mark.slow
 @pytest.mark.sweep
-@pytest.mark.parametrize("lengths", [[2, 0], [3, 2], on_gpu([20, 2])], ids=["few", "step", "prefill"])
-def test_gradients_that_padding_does_not_reach(implementation, lengths):
-    sizes, dtype = cases.setting(implementation)
+@pytest.mark.parametrize(
+    ("lengths", "wide"),
+    [([2, 0], False), ([2, 0], True), ([3, 2], False), on_gpu([20, 2], False)],
+    ids=["few", "one launch", "step", "prefill"],
+)
+def test_gradients_that_padding_does_not_reach(implementation, lengths, wide):
+    sizes, dtype = cases.setting(implementation, wide)
     (p, x, pool), indices, _, dead = _batch(sizes, dtype, lengths=lengths, slots=[1, -1])
 
     def on_slot_1(f):

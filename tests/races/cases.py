@@ -207,9 +207,9 @@ def block_training(n):
     return _with_gradients(call), (block.inputs(block.FOR_KERNELS, "bfloat16", (1,), ids.size), ids)
 
 
-def block_serving(n, lengths=(1, 2, 0, 3, 1)):
+def block_serving(n, lengths=(1, 2, 0, 3, 1), sizes=block.FOR_KERNELS):
     offsets, slots, reads = _sequences(lengths, n)
-    params = block.params(block.FOR_KERNELS, "bfloat16")
+    params = block.params(sizes, "bfloat16")
     x, pool = normal(0, offsets[-1] - 1, 128), block.state(params, (len(slots),), "bfloat16")
     call = lambda args, **how: jaxkern.ragged_gated_delta_net(*args[:-1], read_slots=args[-1], max_seqlen=4, **how)
     return call, (params, x, pool, offsets, slots, reads)
@@ -248,6 +248,9 @@ MOSAIC_ONLY = {
     "matmul_other_formats": functools.partial(matmul, rows=3, columns=1280, formats=samples.OTHER_FORMATS),
     "matmul_other_formats_many_rows": functools.partial(matmul, rows=5500, formats=samples.OTHER_FORMATS),
     "matmul_many_rows": functools.partial(matmul, rows=5500),
+    "matmul_shared": functools.partial(
+        matmul, rows=61, config=jaxkern.ProjectionConfig(max_few_rows=0, jointly=True), formats=["Q4_K", "INT4"] * 3
+    ),
     "matmul_unpacked": functools.partial(matmul, rows=9001, columns=1000, formats=["FP8"]),
     "experts_split_k": functools.partial(experts_serving, tokens=3, path="split_k"),
     "experts_panels": functools.partial(experts_serving, tokens=21, path="panels"),
@@ -257,6 +260,7 @@ MOSAIC_ONLY = {
     "block_training": block_training,
     "block_serving": block_serving,
     "block_few_tokens": lambda n: block_serving(1, lengths=(1, 1, 0, 1, 1)),
+    "block_one_launch": lambda n: block_serving(1, sizes=(128, (n + 1) // 2, (n + 1) // 2 * 2, 128, 128)),
     "attention_training": attention_training,
     "attention_narrow": functools.partial(attention_training, dim=72, kv_heads=48),
     "attention_long": attention_long,

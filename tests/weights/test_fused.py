@@ -11,6 +11,7 @@ import jaxkern
 from jaxkern import LoraWeight, Projection, ProjectionConfig, fused_projections
 from jaxkern._common import device
 from jaxkern._weights import samples
+from jaxkern._weights.mosaic import route
 from reference import projections as reference
 from tests import offline
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, run_example, upcast
@@ -87,6 +88,25 @@ def test_more_work_than_sms(kernels, monkeypatch):
     (w, dense), x = zip(weight("INT4", 104, 128), weight("bfloat16", 7, 128), strict=True), normal(0, 2, 128)
     want = tuple(upcast(x) @ matrix.T for matrix in dense)
     assert_close(fused_projections(x, w, implementation="mosaic"), want, limit(x.dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "rows", "sizes", "k"),
+    [
+        ("INT4", 17, (72, 8, 16), 256),
+        on_gpu("Q4_K", 61, (12288, 2056, 4096), 4096),
+        on_gpu("Q6_K", 100, (520,) * 3, 1024),
+    ],
+)
+def test_weights_share_a_launch_of_the_many_row_kernel(kernels, format, rows, sizes, k):
+    w, dense = zip(*(weight(format, n, k, seed) for seed, n in enumerate((sizes[0], *sizes))), strict=True)
+    x, config = normal(0, rows, k), ProjectionConfig(max_few_rows=0, jointly=True)
+    projections = [Projection(w[2], dtype=x.dtype), Projection(*w[:2], dtype=x.dtype), Projection(w[3], dtype=x.dtype)]
+    assert [launch.members for launch in route.shared(x, projections, config)] == [[0, 2], [1]]
+    assert [launch.members for launch in route.shared(x, projections, ProjectionConfig(max_few_rows=0))] == [[1]]
+    want = tuple(reference.project(upcast(x), *own) for own in (dense[2:3], dense[:2], dense[3:]))
+    assert_close(fused_projections(x, projections, implementation="mosaic", config=config), want, limit(x.dtype))
 
 
 def test_float32():

@@ -86,7 +86,7 @@ def test_many_rows(kernels, format, n, k):
 
 def check_tiling(format, rows, n, k, tiling, dtype="bfloat16", result=None):
     (w, dense), x = weight(format, n, k, group=96), normal(rows, rows, k, dtype=dtype)
-    got = jax.jit(lambda x, w: many_rows.multiply(x, w, jnp.dtype(result or dtype), tiling))(x, w)
+    got = jax.jit(lambda x, w: many_rows.multiply(x, [w], jnp.dtype(result or dtype), tiling)[0])(x, w)
     assert got.dtype == (result or dtype)
     assert_close(got, x.astype(np.float32) @ dense.T, limit(dtype))
 
@@ -120,6 +120,8 @@ def test_blocks_split_k(kernels):
         ("Q4_K", (192, 2), 1001, 4099, 768, "bfloat16", "float32"),
         ("Q5_K", (128, 2), 700, 4104, 512, "bfloat16", None),
         ("Q4_K", (64, 2, 4), 61, 4099, 3072, "bfloat16", "float32"),
+        ("Q6_K", (64, 3), 61, 4099, 1024, "bfloat16", "float32"),
+        ("INT4", (128, 3, 2), 100, 1000, 2048, "float16", None),
         ("Q8_0", (128, 1, 3), 130, 520, 1312, "float16", None),
         ("Q6_K", (64, 2), 3, 8, 256, "float16", None),
         ("Q8_0", (256, 2), 600, 520, 10944, "bfloat16", None),

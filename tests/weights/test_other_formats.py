@@ -35,7 +35,7 @@ def test_every_path(format):
         gathered, plain = sort_columns(many, w)
         return (
             *(quantized_matmul(x, w, implementation="mosaic") for x in (one, few)),
-            many_rows.multiply(gathered, plain, many.dtype, route.Tiling(256, 2)),
+            many_rows.multiply(gathered, [plain], many.dtype, route.Tiling(256, 2))[0],
             gathered @ unpack.unpack(plain, many.dtype).T,
         )
 

@@ -32,7 +32,7 @@ from jaxkern._gpu.sm90 import tiles, windows
 
 _WINDOW_ELEMENTS = 128 * 128
 _REDUCTION_BYTES = 128 * 16  # Four floats from each thread.
-_CLEARED = 16  # Tokens that one block checks for a sequence. Each has a bit of an int32.
+CLEARED = 16  # Tokens that one block checks for a sequence. Each has a bit of an int32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,17 +132,17 @@ def decode(
     """
     plan = _plan(q, v, g, writes.size, scale, normalize_qk, config)
     dims, tokens, memory = plan.dims, _in_panels(plan.dims, q, k, v), in_place.new_ref(pool)
-    clearing, work = pl.cdiv(q.shape[1], _CLEARED) * (onto is None), (writes.shape[1], dims.heads, plan.parts)
+    clearing, work = pl.cdiv(q.shape[1], CLEARED) * (onto is None), (writes.shape[1], dims.heads, plan.parts)
     out = None if onto is None else in_place.new_ref(chunks.to_panels(onto, dims.value_panels))
 
     def body(refs: Refs, row: jax.Array, block: jax.Array) -> None:
         if clearing:
-            pl.when(block < clearing)(lambda: _clear(refs, row, block * _CLEARED, longest))
+            pl.when(block < clearing)(lambda: clear(refs, row, block * CLEARED, longest))
 
         @pl.when(block >= clearing)
         def _() -> None:
             sequence, head, part = launch.unravel(block - clearing, work)
-            _run(plan, refs, refs.pool.at[row], refs.pool.at[row], _span(refs, row, sequence), head, part)
+            _run(plan, refs, refs.pool.at[row], refs.pool.at[row], find_span(refs, row, sequence), head, part)
 
     indices = {"offsets": offsets, "reads": reads, "writes": writes, "saves": saves}
     results = launch.launch(
@@ -158,7 +158,8 @@ def decode(
     return chunks.from_panels(result, dims.heads, dims.value_size), in_place.freeze(memory)
 
 
-def _span(refs: Refs, row: jax.Array, sequence: jax.Array) -> Span[jax.Array]:
+def find_span(refs: Refs, row: jax.Array, sequence: jax.Array) -> Span[jax.Array]:
+    """Where a sequence lies, from the caller's indices as they are."""
     total, slots = refs.out.shape[1], refs.pool.shape[1]
     loaded = *(refs.offsets[row, sequence + i] for i in range(2)), refs.reads[row, sequence], refs.writes[row, sequence]
     start, end, read, write = lax.optimization_barrier(loaded)  # Together, so that their latency is paid once.
@@ -166,22 +167,22 @@ def _span(refs: Refs, row: jax.Array, sequence: jax.Array) -> Span[jax.Array]:
     return sequences.in_bounds(start, end - start, read, write, total, slots)._replace(row=row)
 
 
-def _clear(refs: Refs, row: jax.Array, first: jax.Array, longest: int) -> None:
+def clear(refs: Refs, row: jax.Array, first: jax.Array, longest: int) -> None:
     """Zeroes the output of those tokens from `first` on that no sequence will write."""
     (_, total, channels), count = refs.out.shape, refs.writes.shape[1]
-    below = lambda token: (jnp.int32(1) << jnp.clip(token - first, 0, _CLEARED)) - 1
+    below = lambda token: (jnp.int32(1) << jnp.clip(token - first, 0, CLEARED)) - 1
     # In a full batch the search starts at the right sequence, and ends after the few that it needs.
     guess = launch.divide(first, longest)[0]
 
     def strike(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         n, unused = carry
-        span = _span(refs, row, launch.divide(guess + n, count)[1])
-        return n + 1, unused & ~(below(span.start + span.length) - below(span.start))
+        own = find_span(refs, row, launch.divide(guess + n, count)[1])
+        return n + 1, unused & ~(below(own.start + own.length) - below(own.start))
 
     unused = lax.while_loop(lambda c: (c[0] < count) & (c[1] != 0), strike, (jnp.int32(0), below(jnp.int32(total))))[1]
     window = windows.Rows((tiles.SIZE, math.gcd(channels, 128)))
 
-    @pl.loop(0, _CLEARED)
+    @pl.loop(0, CLEARED)
     def token(i: jax.Array) -> None:
         @pl.loop(0, (unused >> i & 1) * (channels // window.shape[1]))
         def _(n: jax.Array) -> None:

@@ -49,9 +49,7 @@ def gates(q: jax.Array, means: jax.Array, table: jax.Array) -> jax.Array:
             query = lanes.stack(lane_floats.load(refs.q, (row, lane * width, 0), width, None))
             own = lanes.full(0, jnp.float32)
             for i, total in enumerate(sums):
-                gate = functools.reduce(jnp.add, lanes.columns(query * total))
-                for level in range(lanes.WARP.bit_length() - 1):
-                    gate += warps.shuffle_xor(gate, 1 << level)
+                gate = warps.sums(functools.reduce(jnp.add, lanes.columns(query * total)))
                 own = jnp.where(lane == i, gate, own)
             lane_floats.store(refs.gates, (row, first + lane, 0), [own * (1 / pages)], lane < _OWN)
 

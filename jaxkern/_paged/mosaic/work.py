@@ -112,9 +112,7 @@ class Work(NamedTuple):
         workloads = [self._workload(refs, first) for first in range(0, len(self.batch.table), lanes.WARP)]
         tiles, splits = [x.tiles(tiling) for x in workloads], [lanes.full(1, jnp.int32)] * len(workloads)
         if tiling.max_runs:
-            total = functools.reduce(jnp.add, [x.work(tiling) for x in workloads])
-            for bit in range(5):
-                total += warps.shuffle_xor(total, 1 << bit)
+            total = warps.sums(functools.reduce(jnp.add, [x.work(tiling) for x in workloads]))
             splits = [x.splits(tiling, total) for x in workloads]
 
         # Split tiles come first. Those have few runs in all, so one sum serves for both kinds: theirs is the low half.

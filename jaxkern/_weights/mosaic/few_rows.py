@@ -37,6 +37,8 @@ from jaxkern._weights.projection import OPERANDS, Projection, finish, result_cou
 from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
+EARLY = True
+
 
 def project(
     x: jax.Array, prologue: Prologue, projections: Sequence[Projection], config: ProjectionConfig
@@ -101,6 +103,9 @@ def _block(
     shares = [refs.shares.at[own_unit, n, group] for n in range(products + has_norm)]
     stage = refs.prologue and staging.Stage(refs.x, refs.prologue, refs.queue.at[own_unit * plan.warpgroups + group])
     packed = [(weight, tile) for weight, tile in operands if isinstance(weight, QuantizedWeight)]
+    outputs = list(itertools.product(enumerate(tiles), range(plan.panels)))
+    # A small weight's time is a chain of latencies, and this takes one out. More outputs would hold too many registers.
+    early = _operands(projection, out_refs, tiles[0], first_row) if len(outputs) == 1 and EARLY else None
     if plan.serial_splits:
         _add_splits(plan, refs.x, operands, first_row, shares)
     else:
@@ -117,7 +122,6 @@ def _block(
         roles.synchronize()
 
     def finish_part(part: int) -> None:
-        outputs = list(itertools.product(enumerate(tiles), range(plan.panels)))
         for (n, tile), panel in outputs[part :: plan.warpgroups]:
             own = range(n * len(weights), (n + 1) * len(weights))
             totals = [warp_product.total(refs.shares.at[own_unit, i * plan.panels + panel]) for i in own]
@@ -125,7 +129,14 @@ def _block(
                 squares = warp_product.total(refs.shares.at[own_unit, products])
                 factor = staging.inverse_root(squares, refs.x.shape[1], refs.prologue.eps)
                 totals = [total * factor for total in totals]
-            _finish(projection, totals, out_refs, tile, first_row + panel * PANEL)
+            place = out_refs, tile, first_row + panel * PANEL
+            words = zip(_operands(projection, *place) if early is None else early, projection.operands, strict=True)
+            given = [lane_floats.widen([word], ref.dtype)[0] for word, ref in words]
+            indices, exists = _indices(*place)
+            for ref, y in zip(
+                out_refs, finish(projection.epilogue, totals, given, softplus_without_log1p), strict=True
+            ):
+                lane_floats.store(ref, indices["B N"], [y], exists)
 
     for part in range(plan.warpgroups):
         pl.when(group == part)(functools.partial(finish_part, part))
@@ -185,17 +196,15 @@ def _multiply(
     return [functools.reduce(jnp.add, accs) for accs in zip(*splits, strict=True)]
 
 
-def _finish(
-    projection: Projection, totals: list[jax.Array], out_refs: list[Any], tile: jax.Array, first_row: jax.Array
-) -> None:
-    """The epilogue, on the output that `warp_product.total` gave each thread."""
+def _indices(out_refs: list[Any], tile: jax.Array, first_row: jax.Array) -> tuple[dict[str, lanes.Index], jax.Array]:
+    """Where the output that `warp_product.total` gives each thread lies, by an array's axes, and whether it exists."""
     (row, column), zero = warp_product.place_of_total(first_row, tile), lanes.full(0, jnp.int32)
     exists = (row < out_refs[0].shape[0]) & (column < out_refs[0].shape[1])
-    indices = {"N": (column, zero, 0), "B N": (row, column, 0), "B 1": (row, zero, 0)}
-    operands = [
-        lane_floats.load(ref, indices[axes], 1, exists)[0]
-        for ref, axes in zip(projection.operands, OPERANDS[projection.epilogue].values(), strict=True)
-    ]
-    results = finish(projection.epilogue, totals, operands, softplus_without_log1p)
-    for ref, value in zip(out_refs, results, strict=True):
-        lane_floats.store(ref, indices["B N"], [value], exists)
+    return {"N": (column, zero, 0), "B N": (row, column, 0), "B 1": (row, zero, 0)}, exists
+
+
+def _operands(projection: Projection, out_refs: list[Any], tile: jax.Array, first_row: jax.Array) -> list[jax.Array]:
+    """Starts to load the word that holds each of the epilogue's operands."""
+    indices, exists = _indices(out_refs, tile, first_row)
+    refs = zip(projection.operands, OPERANDS[projection.epilogue].values(), strict=True)
+    return [lane_floats.load_words(ref, indices[axes], 1, exists)[0] for ref, axes in refs]

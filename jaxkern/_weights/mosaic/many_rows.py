@@ -11,12 +11,15 @@ The weight is the narrow side of a tile because it is unpacked again for every t
 behind the products. Scales are few, and each thread reads its own from global memory a block ahead.
 
 Where the tiles are too few for the SMs, K is split. Each block then has one part of one tile, and XLA adds the parts.
+Several weights can also share a launch, in which each has blocks of its own.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+import types
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,6 +42,7 @@ from jaxkern._weights.weight import QuantizedWeight
 
 _PARTS = BLOCK // tiles.SIZE  # Tiles of x for each block of codes.
 _DEPTH = 2  # Blocks in flight, room permitting. More only delay the first.
+AHEAD = 0
 _BAND = 4  # Tiles of rows that are worked on together, so that they and the weight's tiles stay in L2.
 _BARRIER_BYTES = 2048
 
@@ -75,9 +79,10 @@ class _Work:
         return (band * _BAND + lax.rem(rest, height)) * self.tiling.rows, lax.div(rest, height) * self.tiling.outputs
 
 
-def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Tiling) -> jax.Array:
-    """`x @ weight.T` in the dtype of `x [M, K]` or in float32."""
-    work, bits = _Work(tiling, weight, tiling.grid(len(x), weight.shape[0])), weight.codec.bits
+def multiply(x: jax.Array, weights: Sequence[QuantizedWeight], dtype: DTypeLike, tiling: Tiling) -> list[jax.Array]:
+    """Each `x @ weight.T`, in the dtype of `x [M, K]` or in float32. The weights' codes are equally wide."""
+    works = [_Work(tiling, weight, tiling.grid(len(x), weight.shape[0])) for weight in weights]
+    starts, bits = [0, *itertools.accumulate(work.workers for work in works)], weights[0].codec.bits
     staged = (tiling.consumers, tiling.rows // tiles.SIZE) if dtype == x.dtype and tiling.splits == 1 else None
     room = launch.SHARED_BYTES - _BARRIER_BYTES - (math.prod(staged) * tiles.BYTES if staged else 0)
     x_bytes, code_bytes = tiling.rows * tiles.SIZE * x.dtype.itemsize, tiling.outputs * BLOCK * bits // 8
@@ -87,25 +92,33 @@ def multiply(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike, tiling: Ti
     codes = smem.word_matrices(code_stages, tiling.outputs // TILE, bits)
 
     def body(refs: launch.Refs, split: jax.Array, worker: jax.Array) -> None:
-        own = dataclasses.replace(work, split=split if parts else None)
-        consume, produce = (functools.partial(role, own, refs, worker) for role in (_consume, _produce))
-        roles.specialize(tiling.consumers, consume, produce)
+        def for_own_weight(role: Any, *args: jax.Array) -> None:
+            for n, (work, start) in enumerate(zip(works, starts, strict=False)):
+                own = types.SimpleNamespace(**vars(refs), arrays=refs.weights[n], y=getattr(refs, f"y{n}"))
+                work = dataclasses.replace(work, split=split if parts else None)
+                run = functools.partial(role, work, own, worker - start, *args)
+                pl.when(len(works) == 1 or (worker >= start) & (worker < starts[n + 1]))(run)
+
+        roles.specialize(tiling.consumers, *(functools.partial(for_own_weight, role) for role in (_consume, _produce)))
 
     parts = (tiling.splits,) * (tiling.splits > 1)
-    y = launch.launch(
+    ys = launch.launch(
         "many_row_product",
         body,
-        grid=(tiling.splits, work.workers),
-        inputs={"x": x, "arrays": weight.arrays},
-        outputs={"y": jax.ShapeDtypeStruct((*parts, len(x), weight.shape[0]), jnp.float32 if parts else dtype)},
+        grid=(tiling.splits, starts[-1]),
+        inputs={"x": x, "weights": [weight.arrays for weight in weights]},
+        outputs={
+            f"y{n}": jax.ShapeDtypeStruct((*parts, len(x), weight.shape[0]), jnp.float32 if parts else dtype)
+            for n, weight in enumerate(weights)
+        },
         scratch={
             "x_ring": Ring.allocate(x_tiles, x_stages, copies=1, consumers=tiling.consumers),
             "code_ring": Ring.allocate(codes, code_stages, copies=1, consumers=tiling.consumers),
             "staged": tiles.shared(*staged, dtype=dtype) if staged else None,
         },
         warpgroups=tiling.consumers + 1,
-    )["y"]
-    return functools.reduce(jnp.add, jnp.unstack(y)).astype(dtype) if parts else y
+    )
+    return [functools.reduce(jnp.add, jnp.unstack(y)).astype(dtype) if parts else y for y in ys.values()]
 
 
 def _produce(work: _Work, refs: launch.Refs, worker: jax.Array) -> None:
@@ -139,6 +152,20 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         tile = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
         tile = jnp.minimum(tile, refs.arrays[0].shape[0] - 1)
         at = Cursor(tile, lanes.full(work.block(block), jnp.int32), lane, columns, columns % BLOCK > 0, for_wgmma=True)
+        if AHEAD:
+            from jaxkern._gpu import ptx
+
+            for ref in refs.arrays[1:]:
+                size, total = math.prod(ref.shape[1:]), pl.cdiv(columns, BLOCK)
+                minor = jnp.minimum(
+                    (at.block + AHEAD) * (size // total) + lane * (32 // ref.dtype.itemsize) % max(size // total, 1),
+                    size - 1,
+                )
+                lanes.inline(
+                    lambda m, a, b: (ptx.asm("prefetch.global.L2 [$0];", [lanes.locate(m, a[0], b[0], 0)[0]]), None)[1],
+                    [tile, minor],
+                    refs=[(ref, ptx.read_only())],
+                )
         return codec.fetch_scales(refs.arrays, at)
 
     def one_tile(turn: jax.Array, scales: Any) -> Any:

@@ -4,8 +4,9 @@ The one with the least estimated time wins. Times are in microseconds, fitted to
 """
 
 import dataclasses
-import itertools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,21 @@ class Tiling:
         return pl.cdiv(rows, self.rows), pl.cdiv(outputs, self.outputs)
 
 
+class Shared(NamedTuple):
+    """Projections, by their places in a call, whose products one launch of the many-row kernel makes."""
+
+    members: list[int]
+    dtype: DTypeLike
+    tiling: Tiling
+
+
+_START = 3.5  # Of any kernel: filling and draining its pipeline.
+_FLOPS, _BYTES = 800e6, 2.7e6  # In a microsecond, by XLA's matmul.
+_WALK = 1.3e-3  # For each column: one block of that matmul going along K.
+_UNPACK = 0.85e-6  # For each weight that is written out in 16 bits.
+_STORED, _SUMMED = 2e6, 1.5e6  # Bytes of float32 in a microsecond: as plain stores, and as parts that XLA adds up.
+# For each weight and each pass of the few-row kernel: with x in L1, with x too wide for it, and with too many rows.
+_CACHED, _TOO_WIDE, _TOO_TALL = 0.17e-6, 0.27e-6, 0.5e-6
 # For each 256 columns of a tile. Small tiles are bound by the unpacking, and large ones by the tensor cores.
 _BLOCK_TIMES = {
     Tiling(64, 1): 0.92,
@@ -46,9 +62,11 @@ _BLOCK_TIMES = {
     Tiling(128, 2): 1.53,
     Tiling(192, 2): 2.0,
     Tiling(256, 2): 2.6,
+    Tiling(64, 3): 1.6,
+    Tiling(128, 3): 2.1,
 }
-_START = 3.5  # Of any kernel: filling and draining its pipeline.
 _SPLITS = 2, 3, 4, 6, 8
+_MAX_SPLIT_ROWS = 128
 _PASS_ROWS = PANEL * MAX_PANELS
 _MAX_DECODE_ROWS = 96
 _MAX_CACHED_ROWS = 256  # Beyond, each tile of a narrow weight reads x from L2, not from L1.
@@ -59,18 +77,12 @@ _SMALL_DENSE = 2**20
 
 def has_few_rows(x: jax.Array, projection: Projection, config: ProjectionConfig) -> bool:
     """It looks at no other projection, or the bits of this one would depend on them."""
-    rows, weights, (outputs, columns) = len(x), weights_of(projection), projection.weight.shape
+    rows, (outputs, columns) = len(x), projection.weight.shape
     if config.max_few_rows is not None:
         return rows <= config.max_few_rows
-    if not any(isinstance(weight, QuantizedWeight) for weight in weights):
+    if not any(isinstance(weight, QuantizedWeight) for weight in weights_of(projection)):
         return rows <= (_MAX_DECODE_ROWS if outputs * columns <= _SMALL_DENSE else _PASS_ROWS)
-    if rows <= _PASS_ROWS:
-        return True
-    per_weight = 0.5e-6 if rows > _MAX_CACHED_ROWS else 0.17e-6 if columns <= _MAX_CACHED_COLUMNS else 0.27e-6
-    few = len(weights) * pl.cdiv(rows, _PASS_ROWS) * max(outputs, TILE) * columns * per_weight
-    few += _START * (rows > _MAX_DECODE_ROWS)  # In a decoding step, the launch is likely shared.
-    dtype = product_dtype(projection, x.dtype)
-    return few <= sum(min(_times(x, weight, dtype).values()) for weight in weights) + _START * (dtype != x.dtype)
+    return rows <= _PASS_ROWS or _few_row_time(x, projection) <= _other_time(x, projection)
 
 
 def tiling(x: jax.Array, weight: Weight, dtype: DTypeLike) -> Tiling | None:
@@ -87,38 +99,75 @@ def why_unpacked(x: jax.Array, weight: Weight, dtype: DTypeLike) -> str:
     return f"the kernel for many rows needs K and the groups to be multiples of {STEP}, and {sizes}"
 
 
+def shared(x: jax.Array, projections: Sequence[Projection], config: ProjectionConfig) -> list[Shared]:
+    """The launches that are sooner done than their members' own.
+
+    Without `config.jointly`, only the gate and up weights of one projection share.
+    """
+    fewest = _PASS_ROWS if config.max_few_rows is None else config.max_few_rows
+    own_time = lambda p: (_few_row_time if has_few_rows(x, p, config) else _other_time)(x, p)
+    kinds: dict[tuple[int, DTypeLike, int | None], list[int]] = {}
+    for i, projection in enumerate(projections):
+        weights, dtype = weights_of(projection), product_dtype(projection, x.dtype)
+        widths = {w.codec.bits if isinstance(w, QuantizedWeight) and _fits(x, w, dtype) else 0 for w in weights}
+        if len(widths) == 1 and 0 not in widths and len(x) > fewest:
+            kinds.setdefault((widths.pop(), dtype, None if config.jointly else i), []).append(i)
+    found = []
+    for (_, dtype, _), members in kinds.items():
+        sizes = [weight.shape[0] for i in members for weight in weights_of(projections[i])]
+        times = _kernel_times(x, sizes, dtype) if len(sizes) > 1 else {}
+        if times and min(times.values()) < sum(own_time(projections[i]) for i in members):
+            found.append(Shared(members, dtype, min(times, key=times.__getitem__)))
+    return found
+
+
+def _few_row_time(x: jax.Array, projection: Projection) -> float:
+    rows, (outputs, columns) = len(x), projection.weight.shape
+    each = _TOO_TALL if rows > _MAX_CACHED_ROWS else _CACHED if columns <= _MAX_CACHED_COLUMNS else _TOO_WIDE
+    passes = len(weights_of(projection)) * pl.cdiv(rows, _PASS_ROWS)
+    # In a decoding step, the launch is likely shared.
+    return passes * max(outputs, TILE) * columns * each + _START * (rows > _MAX_DECODE_ROWS)
+
+
+def _other_time(x: jax.Array, projection: Projection) -> float:
+    """With a launch for each weight, and one for an epilogue."""
+    dtype = product_dtype(projection, x.dtype)
+    products = sum(min(_times(x, weight, dtype).values()) for weight in weights_of(projection))
+    return products + _START * (dtype != x.dtype)
+
+
+def _fits(x: jax.Array, weight: QuantizedWeight, dtype: DTypeLike) -> bool:
+    """TMA wants rows of whole 16 bytes. float32 goes out by plain stores, which have 32-bit offsets."""
+    outputs, columns = weight.shape
+    whole_steps = columns % STEP == 0 and weight.codec.scale_run % STEP == 0
+    return whole_steps and (outputs % 8 == 0 if dtype == x.dtype else 4 * len(x) * outputs < 2**31)
+
+
 def _times(x: jax.Array, weight: Weight, dtype: DTypeLike) -> dict[Tiling | None, float]:
-    rows, (outputs, columns), wide = len(x), weight.shape, dtype != x.dtype
-    result_bytes = rows * outputs * jnp.dtype(dtype).itemsize
-    moved = 2 * (rows + outputs) * columns + result_bytes
-    # The tensor cores, memory, or one block's walk along K.
-    dense = _START + max(2 * rows * outputs * columns / 800e6, moved / 2.7e6, columns * 1.3e-3)
+    rows, (outputs, columns) = len(x), weight.shape
+    moved = 2 * (rows + outputs) * columns + rows * outputs * jnp.dtype(dtype).itemsize
+    dense = _START + max(2 * rows * outputs * columns / _FLOPS, moved / _BYTES, columns * _WALK)
     if not isinstance(weight, QuantizedWeight):
         return {None: dense}
-    times: dict[Tiling | None, float] = {None: dense + 1 + outputs * columns * 0.85e-6}
-    whole_steps = columns % STEP == 0 and weight.codec.scale_run % STEP == 0
-    # TMA wants rows of whole 16 bytes. float32 goes out by plain stores, which have 32-bit offsets and are not hidden.
-    if whole_steps and (result_bytes < 2**31 if wide else outputs % 8 == 0):
-        for tile, block_time in _BLOCK_TIMES.items():
-            waves = pl.cdiv(math.prod(tile.grid(rows, outputs)), device.sm_count())
-            times[tile] = _START + waves * pl.cdiv(columns, BLOCK) * block_time + wide * result_bytes / 2e6
-        if wide:
-            del times[Tiling(256, 2)]  # Its registers have no room for the stores' addresses.
-        times |= _split_times(rows, outputs, pl.cdiv(columns, BLOCK), own_launch=not wide)
+    times: dict[Tiling | None, float] = {None: dense + 1 + outputs * columns * _UNPACK}
+    if _fits(x, weight, dtype):
+        times.update(_kernel_times(x, [outputs], dtype).items())
     return times
 
 
-def _split_times(rows: int, outputs: int, blocks: int, own_launch: bool) -> dict[Tiling | None, float]:
-    """For a product whose tiles are too few to fill the GPU. XLA adds the parts up, in the epilogue if there is one."""
-    times: dict[Tiling | None, float] = {}
-    for (tile, block_time), splits in itertools.product(_BLOCK_TIMES.items(), _SPLITS):
-        if (
-            tile.rows <= 128
-            and blocks % splits == 0
-            and splits * math.prod(tile.grid(rows, outputs)) <= device.sm_count()
-        ):
-            parts = splits * rows * outputs * 4 / 1.5e6
-            times[dataclasses.replace(tile, splits=splits)] = (
-                _START * (1 + own_launch) + blocks // splits * block_time + parts
-            )
+def _kernel_times(x: jax.Array, sizes: Sequence[int], dtype: DTypeLike) -> dict[Tiling, float]:
+    """Of one launch for weights with these numbers of rows. Only a lone, whole product can take several waves."""
+    rows, blocks, wide, times = len(x), pl.cdiv(x.shape[1], BLOCK), dtype != x.dtype, {}
+    float32_bytes = 4 * rows * sum(sizes)
+    for tile, block_time in _BLOCK_TIMES.items():
+        count = sum(math.prod(tile.grid(rows, size)) for size in sizes)
+        waves = pl.cdiv(count, device.sm_count())
+        has_room = not wide or tile.rows * tile.consumers < 512  # In its registers, for the stores' addresses.
+        if has_room and 1 in (waves, len(sizes)):
+            times[tile] = _START + waves * blocks * block_time + wide * float32_bytes / _STORED
+        for splits in _SPLITS if tile.rows <= _MAX_SPLIT_ROWS else ():
+            if blocks % splits == 0 and splits * count <= device.sm_count():
+                # XLA adds the parts up: in the epilogue if there is one, and otherwise in a launch of its own.
+                adding = splits * float32_bytes / _SUMMED + _START * (not wide)
+                times[dataclasses.replace(tile, splits=splits)] = _START + blocks // splits * block_time + adding
     return times

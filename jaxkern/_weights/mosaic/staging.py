@@ -110,9 +110,7 @@ def as_accumulators(squares: Sequence[jax.Array]) -> list[jax.Array]:
         return []
     quad, halves = lanes.thread_ids() & 3, [lanes.full(0, jnp.float32)] * 2
     for row, total in enumerate(squares):
-        for level in range(lanes.WARP.bit_length() - 1):
-            total += warps.shuffle_xor(total, 1 << level)
-        halves[row % 2] = jnp.where(quad == row // 2, total, halves[row % 2])
+        halves[row % 2] = jnp.where(quad == row // 2, warps.sums(total), halves[row % 2])
     return [lanes.stack(halves * 2)]
 
 
