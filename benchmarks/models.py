@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from benchmarks import noise
 from benchmarks.case import Case, Table
-from jaxkern import PagedKVCache, QuantizedWeight, qwen
+from jaxkern import Bundle, PagedKVCache, QuantizedWeight, qwen
 from jaxkern.qwen import layers, training
 from jaxkern.qwen.config import FULL, LINEAR
 
@@ -24,7 +24,7 @@ DECODE = Table(
     f"One `qwen.step` for sequences of {CONTEXT:,} tokens, from token ids to logits, in place. Q4_K models have a Q6_K "
     "head. The copy rate counts the weights that a step reads, keys and values once, and the delta state twice. The "
     "host's time to launch a step grows with the model's arrays, and can exceed the kernels' time; "
-    "`qwen.generate` therefore takes several steps in a call. The "
+    "a `Bundle` has fewer arrays, and `qwen.generate` takes several steps in a call. The "
     "XLA form checks the fifth layer's new state, which depends on every kind of layer.",
 )
 LONG = Table(
@@ -68,6 +68,15 @@ def _scanned(model: qwen.Model, state: qwen.State, *indices: Array, **options: A
     """The same step several times in one program, so that the host launches it once."""
     step = lambda state, _: qwen.step(model, state, *indices, **options)[::-1]
     return lax.scan(step, state, length=STEPS)[::-1]
+
+
+def _bundled(inputs: Any) -> tuple:
+    model, *rest = inputs()
+    return Bundle.of(model), *rest
+
+
+def _opening(f: Any) -> Any:
+    return lambda bundle, *rest: f(bundle.open(), *rest)
 
 
 def _five_layers(f: Any, model: qwen.Model, state: qwen.State, *indices: Array, **options: Any) -> Array:
@@ -130,10 +139,15 @@ def cases() -> Iterator[Case]:
     for name, format, batch in [*rows, ("0.8B", "Q4_K", 1), ("35B-A3B", None, 1)]:
         inputs, kind = functools.partial(_step_inputs, name, format, batch, 1, CONTEXT), format or "bf16"
         moved = _decode_bytes(*jax.eval_shape(inputs))
-        yield step(f"decode_{name}_{kind}_{batch}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved)
+        key = f"{name}_{kind}_{batch}"
+        yield (plain := step(f"decode_{key}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved))
+        if batch == 1 and (format or name == "0.8B"):
+            changes: dict[str, Any] = {"name": f"models/bundle_{key}", "label": "… from a `Bundle`"}
+            changes |= {"run": _opening(plain.run), "expected": _opening(plain.expected)}
+            yield dataclasses.replace(plain, inputs=functools.partial(_bundled, inputs), **changes)
         if (name, format, batch) in HOST_BOUND:
             label = f"… {STEPS} steps in one call"
-            yield step(f"scan_{name}_{kind}_{batch}", DECODE, label, inputs, 1, _scanned, bytes=STEPS * moved)
+            yield step(f"scan_{key}", DECODE, label, inputs, 1, _scanned, bytes=STEPS * moved)
 
     inputs = functools.partial(_step_inputs, "9B", None, 1, TOKENS, TOKENS)
     flops = _forward_flops(jax.eval_shape(inputs)[0], with_head=False)

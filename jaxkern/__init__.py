@@ -7,6 +7,7 @@ from jaxkern._block.forms import GATED_DELTA_NET_RESIDUALS
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
 from jaxkern._checkpoints.gguf_file import load_gguf
 from jaxkern._checkpoints.hf import load_hf
+from jaxkern._common.bundle import Bundle
 from jaxkern._common.device import target
 from jaxkern._common.dispatch import FallbackWarning, PartialFallbackWarning, Step
 from jaxkern._common.explanation import Explanation, explain
@@ -43,6 +44,7 @@ __all__ = [
     "PAGED_ATTENTION_RESIDUALS",
     "PROJECTION_RESIDUALS",
     "ROPE_RESIDUALS",
+    "Bundle",
     "DeltaRuleConfig",
     "ExpertsConfig",
     "Explanation",

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxkern import qwen
+from jaxkern import Bundle, qwen
 from jaxkern.qwen import generation
 from tests import offline
 from tests.helpers import assert_close, assert_same_bits
@@ -62,6 +62,22 @@ def test_200_steps_give_the_same_bits_with_and_without_cuda_graphs_and_overlap(s
             yield logits
 
     assert_same_bits(list(run(True)), list(run(False, xla_gpu_enable_command_buffer="")))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("donate", [(), (1,)])
+def test_a_bundle_gives_the_same_steps(donate):
+    model = qwen.init(jax.random.key(0), DENSE | {"num_hidden_layers": 4}, weight_format="Q4_K")
+    indices = np.arange(2), np.arange(1), np.arange(4)[None]
+
+    def run(weights, opened):
+        step = lambda weights, state, token, n: qwen.step(opened(weights), state, token, *indices, n, max_seqlen=1)
+        compiled, state = jax.jit(step, donate_argnums=donate), qwen.State.create(model, 1, 4)
+        for n, token in enumerate(TOKENS[0, :5]):
+            logits, state = compiled(weights, state, token[None], np.array([n + 1]))
+        return logits, state
+
+    assert_same_bits(run(Bundle.of(model), Bundle.open), run(model, lambda model: model))
 
 
 @pytest.mark.gpu

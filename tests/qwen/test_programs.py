@@ -57,11 +57,22 @@ def test_prefill_holds_one_layer_at_a_time():
 
 @pytest.mark.offline
 def test_decode_launches():
-    """A layer's norms and gate are in its projections. A delta-rule layer takes 7 launches, and attention 10."""
+    """A layer's norms and gate are in its projections. A delta-rule layer takes 5 launches, and attention 10."""
     hlo = compile_step(shapes("0.8B", 4), 1).hlo
     launches = re.findall(r" (?:fusion|custom-call|copy)\(.*", hlo[hlo.index("ENTRY") :])
-    assert sum("AllocateBuffer" not in line for line in launches) <= 3 * 7 + 10 + 7
+    assert sum("AllocateBuffer" not in line for line in launches) <= 3 * 5 + 10 + 7
     assert sum("few_row_projections" in line for line in launches) == 4 * 4 + 1
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+def test_kernels_read_a_bundle_where_it_lies():
+    model = shapes("0.8B", 3, weight_format="Q4_K")
+    step = lambda bundle, *rest: qwen.step(bundle.open(), *rest, max_seqlen=1)
+    rest = step_arguments(model, 1)[1:]
+    program = offline.compile(step, jax.eval_shape(jaxkern.Bundle.of, model), *rest, donate_argnums=1)
+    assert program.temp_bytes < model.layers[0].mixer.q_proj.nbytes / 10
+    assert len(re.findall(r" (?:fusion|custom-call|copy)\(", program.hlo[program.hlo.index("ENTRY") :])) <= 3 * 5 + 7
 
 
 @pytest.mark.offline
