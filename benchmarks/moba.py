@@ -25,6 +25,7 @@ MODEL_SHAPES = [
         (1, 8192, 8, 2, 256),
     ]
 ]
+GROUPED = Shape(1, 65536, 65536, 32, 8, 128)
 DECODE = Shape(8, 1, 131072, 32, 8, 128)
 PACKED = [(Shape(2, 8320, 8320, 32, 8, 128), 1040), (Shape(1, 16384, 16384, 16, 4, 256), 4096)]  # And a document.
 CHECKED = 1024  # The last tokens of the last KV head, whose gradients depend on no other query.
@@ -65,10 +66,11 @@ def _exact(q: jax.Array, k: jax.Array, v: jax.Array, *, block_size: int = 1, top
     key, position = jnp.arange(len(k)), jnp.arange(len(k) - len(q), len(k))[:, None]
     seen = key <= position
     if top_k is not None:
-        gates = q @ k.reshape(-1, block_size, k.shape[1]).mean(1).T
+        blocks = jnp.pad(k, ((0, -len(k) % block_size), (0, 0))).reshape(-1, block_size, k.shape[1])
+        gates = q @ blocks.mean(1).T  # No query can pick a short last block.
         block, own = jnp.arange(gates.shape[1]), position // block_size
         picks = jax.lax.top_k(jnp.where(block < own, gates, -jnp.inf), top_k)[1]
-        seen &= ((block == own) | (block == picks[..., None]).any(1)).repeat(block_size, 1)
+        seen &= ((block == own) | (block == picks[..., None]).any(1))[:, key // block_size]
     return jax.nn.softmax(jnp.where(seen, q @ k.T * k.shape[1] ** -0.5, -jnp.inf)) @ v
 
 
@@ -170,6 +172,8 @@ def cases() -> Iterator[Case]:
     yield _moba(longest, "backward", skew=True)
     yield _moba(longest, "forward", 512, 3)
     yield from (_moba(longest, which, 32, 28) for which in PASSES)
+    yield from (_moba(longest, which, 100, 9) for which in PASSES)
+    yield _moba(GROUPED, "backward")
     yield from (_moba(longest, "backward", skew=skew, deterministic=True) for skew in (False, True))
     yield _moba(DECODE, "forward")
     yield from (dense(shape, which) for shape in (*MODEL_SHAPES, *shorter) for which in PASSES)

@@ -10,7 +10,7 @@ from unittest import mock
 import jax.numpy as jnp
 
 import jaxkern
-from benchmarks import delta_rule, moba, paged
+from benchmarks import delta_rule, moba, paged, paged_moba
 from benchmarks.case import Case, Table
 from jaxkern._common import device
 from jaxkern._common.accuracy import limit
@@ -22,8 +22,12 @@ CHOSEN = (
     "delta_rule/decode_64",
     "paged/decode/64x1_kv4096_32_8_d128/page16",
     "paged/prefill/1x4096_kv16384_32_8_d128/page16",
+    "attention/4x4096_32_8_d128/forward",
+    "attention/4x4096_32_8_d128/backward",
     "moba/65536_128x7/forward",
     "moba/65536_128x7/backward",
+    "paged_moba/decode/8x1_kv131072_32_8_d128/bf16",
+    "paged_moba/prefill/1x4096_kv131072_32_8_d128/bf16",
 )
 IN_FLOAT32: dict[str, Any] = {
     "attention/4096/backward": jaxkern.attention,
@@ -43,8 +47,8 @@ def _as_on_another_gpu(f: Callable[..., Any]) -> Callable[..., Any]:
 def cases() -> Iterator[Case]:
     if importlib.util.find_spec("jax_triton") is None:
         return
-    by_name = {case.name: case for suite in (delta_rule, paged, moba) for case in suite.cases()}
-    for case in (by_name[name] for name in CHOSEN):
+    by_name = {case.name: case for suite in (delta_rule, paged, moba, paged_moba) for case in suite.cases()}
+    for case in (by_name[name] for name in CHOSEN if name in by_name):  # An earlier release lacks some.
         label, run = f"{case.table.title}; {case.label}", _as_on_another_gpu(case.run)
         yield dataclasses.replace(case, name=f"triton/{case.name}", table=TABLE, label=label, run=run, peers={})
     case = by_name["delta_rule/1x8192_16_32/backward/float32"]
