@@ -7,7 +7,7 @@ from jaxkern._common.dispatch import Choice
 
 SIZES = 64, 128, 256  # Of the kernels' tiles, and of MoBA's heads.
 STEP = 8  # Dense attention takes its multiples.
-UNEQUAL = 192, 128  # Of keys and of values. Only the dense forward kernel has it.
+FORWARD_ONLY = (192, 128), (192, 192)  # Of keys and of values, in the dense forward kernel.
 
 
 def obstacle(dim: int) -> str | None:
@@ -16,10 +16,8 @@ def obstacle(dim: int) -> str | None:
 
 def tile_widths(dim: int, v_dim: int, *, backward: bool = False) -> tuple[int, int]:
     """The columns of the kernels' tiles of keys and of values."""
-    if not backward and v_dim <= UNEQUAL[1] < dim <= UNEQUAL[0]:
-        return UNEQUAL
-    size = next(size for size in SIZES if size >= max(dim, v_dim))
-    return size, size
+    pairs = [*zip(SIZES, SIZES, strict=True), *(() if backward else FORWARD_ONLY)]
+    return min(pair for pair in pairs if pair[0] >= dim and pair[1] >= v_dim)
 
 
 def fitted(choice: Choice, dim: int, v_dim: int, *, dense: bool) -> tuple[int, int]:

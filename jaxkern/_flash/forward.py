@@ -28,6 +28,10 @@ from jaxkern._gpu.sm90.wgmma import Pending, Shared
 
 type Mask = Callable[[jax.Array], jax.Array]  # Puts −inf in the scores that are not seen.
 
+# Heads of 64 wait for the softmax, which a third consumer hides. Its taller tiles waste more at the diagonal, so a KV
+# head needs this many rows of queries.
+THIRD_CONSUMER_ROWS = 2048
+
 
 @dataclasses.dataclass(frozen=True)
 class Mainloop:

@@ -57,10 +57,26 @@ def test_each_way_to_sum_dq(kernels, monkeypatch, atomic, dim):
 )
 def test_three_consumers(kernels, monkeypatch, dim, options):
     """As long rows of narrow heads have. No other test has these shapes."""
-    monkeypatch.setattr(forward, "schedule", lambda width, _, usual=forward.schedule: usual(width, 2**20))
+    monkeypatch.setattr(forward, "schedule", lambda widths, _, usual=forward.schedule: usual(widths, 2**20))
     monkeypatch.setattr("jaxkern._common.device.sm_count", lambda: 1)
     p = problem(403, heads=(2, 1), dim=dim, sinks=[1, -np.inf], segment_ids=documents([200, -9, 194]))
     check_dense(p, "mosaic", **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "options"),
+    [
+        pytest.param((3, 1), 192, {"window": 90}, marks=pytest.mark.slow),
+        on_gpu((10, 2), 256, {}),
+        on_gpu((7, 1), 128, {"causal": False}),
+        on_gpu((14, 2), 64, {}),
+        on_gpu((6, 2), 160, {}),
+    ],
+)
+def test_tiles_of_an_odd_group_straddle_tokens_and_documents(kernels, monkeypatch, heads, dim, options):
+    monkeypatch.setattr("jaxkern._common.device.sm_count", lambda: 2)
+    p = problem(309, heads=heads, dim=dim, segment_ids=documents([60, -70, 179]))
+    check_dense(p, "mosaic", deterministic=True, **options)
 
 
 @pytest.mark.slow

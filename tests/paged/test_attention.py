@@ -10,7 +10,7 @@ import pytest
 
 import jaxkern
 from jaxkern._paged import xla
-from tests.helpers import TRITON, assert_close, limit, run_example
+from tests.helpers import TRITON, assert_close, limit, on_gpu, run_example
 from tests.paged.cases import attend, check, check_gradients, exact, problem, want
 
 Config = jaxkern.PagedAttentionConfig
@@ -24,6 +24,25 @@ def test_a_long_context_among_short_ones_is_split(implementation):
 def test_a_prefill_chunk_at_any_offset_goes_round_the_rings(implementation):
     p = problem(50, [420], heads=(2, 1), dim=128, page=64, q_offsets=[333], window=290, soft_cap=2.0)
     check(p, implementation, config=Config(tile_keys=64, blocks=1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", [1, 8])
+def test_prefill_by_three_consumers(kernels, monkeypatch, blocks):
+    """As long prefills of narrow heads have. No other test has these shapes."""
+    monkeypatch.setattr("jaxkern._paged.mosaic.launch.THIRD_CONSUMER_ROWS", 1)
+    p = problem(71, [403], heads=(3, 1), dim=64, page=16, sinks=True, window=300)
+    check(p, "mosaic", config=Config(blocks=blocks, min_split_keys=64))
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [pytest.param(64, {"window": 70}, marks=pytest.mark.slow), on_gpu(128, {"causal": False}), on_gpu(256, {})],
+)
+def test_two_blocks_share_the_gradient_of_a_tile_of_keys(kernels, monkeypatch, dim, options):
+    """As in few waves of long blocks. No other test has these shapes."""
+    monkeypatch.setattr("jaxkern._paged.mosaic.page_gradient._STEPS_FOR_EACH_WAVE", 0)
+    check_gradients(problem(83, [131], heads=(3, 1), dim=dim, page=64, **options), "mosaic")
 
 
 WIDEST = {"xla": 512, "mosaic": 512, "triton": 256}

@@ -46,7 +46,9 @@ def backward(
     lags = min(dim, v.shape[3]) < tile.dim and tile.stages(with_dq) > 2
     bands = Bands.of(seen_by, tile.keys, STEP_ROWS)
     staged_width = PANEL // 2 if k_columns % PANEL else PANEL
-    order = Order(batch_size, kv_heads * parts, bands.steps.shape[1])
+    order = Order(
+        batch_size, kv_heads * parts, bands.steps.shape[1], group * tokens * (dim + v.shape[3]) * dtype.itemsize
+    )
 
     def body(refs: Refs, block: jax.Array) -> None:
         batch, part, index = order.locate(block)

@@ -43,9 +43,14 @@ class Mask(NamedTuple):
 
     def __call__(self, values: jax.Array, first_column: jax.Array, fill: float) -> jax.Array:
         """`fill` outside each row's range. Most tiles lie inside all of them, and skip the work."""
-        whole = (first_column >= self.common.low) & (first_column + values.shape[1] <= self.common.high)
-        masked = lambda: keep_columns(values, self.rows.low - first_column, self.rows.high - first_column, fill)
-        return lax.cond(whole, lambda: values, masked)
+        begun = first_column >= self.common.low
+
+        def masked() -> jax.Array:
+            low, high = (x - first_column for x in self.rows)
+            ends = lambda: keep_columns(values, None, high, fill)  # Half the work, on a query's diagonal.
+            return lax.cond(begun, ends, lambda: keep_columns(values, low, high, fill))
+
+        return lax.cond(begun & (first_column + values.shape[1] <= self.common.high), lambda: values, masked)
 
 
 def rows_of(batch: jax.Array, first_token: jax.Array, head: jax.Array, shape: tuple[int, ...]) -> jax.Array:

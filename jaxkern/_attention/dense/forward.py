@@ -1,7 +1,8 @@
-"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, 128 or 192 queries of one head a job.
+"""The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, two or three strips of 64 queries a job.
 
 A producer warpgroup fills a ring of K tiles and a ring of V tiles by TMA, over the band that the queries see. Each
-consumer runs `Mainloop` on 64 of the queries, and fetches the next job's beside this one's last product.
+consumer runs `Mainloop` on one strip, and fetches the next job's beside this one's last product. The producer is a few
+steps ahead, and has by then asked for that strip to come to L2.
 """
 
 from collections.abc import Callable
@@ -12,18 +13,18 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxkern._attention import heads
-from jaxkern._attention.dense.bands import Bands
 from jaxkern._attention.dense.loading import Padding, by_token
-from jaxkern._attention.dense.query_tile import QueryTile, drain_keys, order_of, with_rings
+from jaxkern._attention.dense.query_tile import QueryTile, bands_of, drain_keys, order_of, with_rings
 from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Ranges, Real
-from jaxkern._flash.forward import Mainloop
+from jaxkern._flash.forward import THIRD_CONSUMER_ROWS, Mainloop
 from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._flash.softmax import Logits, Softmax
 from jaxkern._gpu import cp_async, fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, launch
 from jaxkern._gpu.ring import Ring
+from jaxkern._gpu.sm90 import windows
 from jaxkern._gpu.sm90.jobs import Jobs
 
 
@@ -35,37 +36,50 @@ class Schedule(NamedTuple):
     ping_pong: bool = True
 
 
-# By the width of the tiles of q and k. At 192, values have 128.
+# By the widths of the tiles of keys and of values.
 SCHEDULES = {
-    64: Schedule(128, 4, 4, ping_pong=False),
-    128: Schedule(128, 3, 3),
-    192: Schedule(128, 2, 2),
-    256: Schedule(64, 3, 2, ping_pong=False),
+    (64, 64): Schedule(128, 4, 4, ping_pong=False),
+    (128, 128): Schedule(128, 3, 3),
+    (192, 128): Schedule(128, 2, 2),
+    (192, 192): Schedule(64, 4, 3),
+    (256, 256): Schedule(64, 3, 2, ping_pong=False),
 }
 
 
-def schedule(width: int, queries: int) -> Schedule:
-    """Narrow heads wait for the softmax, which a third consumer hides. Its wider tiles waste more at the diagonal."""
-    return Schedule(128, 4, 4, consumers=3) if width == 64 and queries >= 2048 else SCHEDULES[width]
+def schedule(widths: tuple[int, int], rows: int) -> Schedule:
+    """Where a KV head has this many `rows` of queries."""
+    return Schedule(128, 4, 4, consumers=3) if widths[0] == 64 and rows >= THIRD_CONSUMER_ROWS else SCHEDULES[widths]
+
+
+def prefetches(q: jax.Array) -> bool:
+    """Whether the producer brings strips of `q` to L2."""
+    return q.shape[1] >= fragments.ROWS
 
 
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`. The mask deals with padding in `q` and `k`."""
-    dim, v_dim, dtype = q.shape[3], v.shape[3], q.dtype
+    dim, v_dim, dtype, group = q.shape[3], v.shape[3], q.dtype, q.shape[2] // k.shape[2]
     width, v_width = heads.tile_widths(dim, v_dim)
-    keys, k_stages, v_stages, consumers, ping_pong = schedule(width, q.shape[1])
-    bands = Bands.of(seen, consumers * fragments.ROWS, keys)
-    order = order_of(q, k, bands)
+    keys, k_stages, v_stages, consumers, ping_pong = schedule((width, v_width), q.shape[1] * group)
+    bands = bands_of(seen, keys)
+    order = order_of(k, v, bands, group, consumers)
     jobs = Jobs(order.count)
 
     def body(refs: Refs, block: jax.Array) -> None:
         refs = with_rings(refs, order.kv_heads)
-        tile_of = lambda job: QueryTile.of(order, job, refs.bands)
+        tile_of = lambda job: QueryTile.of(order, job, refs.bands, group, consumers)
+
+        def supply(job: jax.Array, taken: jax.Array) -> jax.Array:
+            own = tile_of(job)
+            for n in range(consumers if refs.q_by_token is not None else 0):
+                strip = pl.ds(own.first_row(n), fragments.ROWS), pl.ds(own.head(n) * dim, dim)
+                windows.prefetch(refs.q_by_token.at[own.batch, *strip])
+            return own.stream_keys(refs, taken)
 
         def produce() -> None:
-            drain_keys(refs, jobs.produce(refs, block, lambda job, n: tile_of(job).stream_keys(refs, n), jnp.int32(0)))
+            drain_keys(refs, jobs.produce(refs, block, supply, jnp.int32(0)))
 
         def consume(warpgroup: jax.Array) -> None:
             q_tile = refs.q_tiles.at[warpgroup]
@@ -120,6 +134,7 @@ def forward(
         grid=(jobs.blocks,),
         inputs={
             "q": q.reshape(rows, dim),
+            "q_by_token": by_token(q, 1) if prefetches(q) else None,
             "k": by_token(k, keys),
             "v": by_token(v, keys),
             "bands": bands,

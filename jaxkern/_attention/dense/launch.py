@@ -52,7 +52,7 @@ def _prefers_atomic(choice: Choice, q: jax.Array, v: jax.Array, spans: Spans) ->
         return True
     seen = min(spans.reach(1), spans.queries, _DOCUMENT if spans.packed else spans.queries)
     width = tile_widths(q.shape[3], v.shape[3], backward=True)[0]
-    return sums.atomic_is_faster(width, q.shape[2] // v.shape[2], seen)
+    return sums.atomic_is_faster(width, min(q.shape[3], v.shape[3]), q.shape[2] // v.shape[2], seen)
 
 
 def attend(

@@ -1,4 +1,4 @@
-"""The gradient of q by itself, which needs no atomics: 128 queries of one head a block, as in the forward kernel.
+"""The gradient of q by itself, which needs no atomics: two strips of 64 queries a block, as in the forward kernel.
 
     P = exp(logits(Q Kᵀ) − lse)      dS = P ⊙ (dO Vᵀ − delta)      dQ = scale · dS K
 
@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._attention import heads
-from jaxkern._attention.dense.bands import Bands
 from jaxkern._attention.dense.loading import Padding, by_token
-from jaxkern._attention.dense.query_tile import QueryTile, drain_keys, order_of, with_rings
+from jaxkern._attention.dense.query_tile import QueryTile, bands_of, drain_keys, order_of, with_rings
 from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Ranges, Real
 from jaxkern._flash.key_tile import Queries
@@ -41,11 +40,11 @@ def query_gradient(
     shape, dtype = queries.q.shape, k.dtype
     keys, k_stages, v_stages = TILES[width := heads.tile_widths(k.shape[3], v.shape[3], backward=True)[0]]
     like_k, like_v = (functools.partial(Shared, columns=fragments.columns_for(x.shape[3])) for x in (k, v))
-    bands = Bands.of(seen, CONSUMERS * fragments.ROWS, keys)
-    order = order_of(queries.q, k, bands)
+    bands, group = bands_of(seen, keys), shape[2] // k.shape[2]
+    order = order_of(k, v, bands, group, CONSUMERS)
 
     def body(refs: Refs, block: jax.Array) -> None:
-        refs, own = with_rings(refs, order.kv_heads), QueryTile.of(order, block, refs.bands)
+        refs, own = with_rings(refs, order.kv_heads), QueryTile.of(order, block, refs.bands, group, CONSUMERS)
 
         def consume(warpgroup: jax.Array) -> None:
             q_tile, do_tile = refs.q_tiles.at[warpgroup], refs.do_tiles.at[warpgroup]

@@ -4,7 +4,7 @@ A producer warpgroup walks the page table and fills a ring of K tiles and a ring
 warpgroup runs `Mainloop` on 64 packed rows of Q. Since rows are (token, head) pairs, the query heads of a KV head share
 every read of it, whatever their number.
 
-Prefill has two consumers, which halves the traffic for each FLOP. Decode has one, since it is bound by memory
+Prefill has two or three consumers, which share the traffic. Decode has one, since it is bound by memory
 even with most of its rows empty. An output of 64 × 256 floats is all that a warpgroup can hold beside its scores,
 so a head of 512 takes two blocks, each with half of V's columns, and its K tiles come in panels.
 
@@ -17,14 +17,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._flash.forward import Mainloop, Mask
 from jaxkern._flash.softmax import Softmax
-from jaxkern._gpu import fragments, launch, roles, smem
+from jaxkern._gpu import cp_async, fragments, launch, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._paged.batch import pool_head
-from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
+from jaxkern._paged.mosaic.tiles import Paging, Schedule
 from jaxkern._paged.mosaic.work import Work
 from jaxkern._paged.plan import Item
 
@@ -37,7 +36,8 @@ def forward(name: str, work: Work, schedule: Schedule, results: tuple) -> tuple[
     def body(refs: launch.Refs, index: jax.Array, kv_head: jax.Array, half: jax.Array) -> None:
         item = work.item(refs, index, (kv_head == 0) & (half == 0) & (launch.warpgroup() == 0))
         block = _Block(work, schedule, paging, refs, item, index, kv_head, half)
-        pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, block.consume, block.produce))
+        registers = 32 if schedule.consumers == 3 else 40
+        pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, block.consume, block.produce, registers))
 
     return work.launch(
         name,
@@ -49,7 +49,7 @@ def forward(name: str, work: Work, schedule: Schedule, results: tuple) -> tuple[
             "q_tiles": smem.tiled(schedule.consumers, fragments.ROWS, dim, dtype=dtype),
             "k_ring": paging.ring(schedule.k_stages, schedule.k_width, dtype, schedule.consumers),
             "v_ring": paging.ring(schedule.v_stages, schedule.v_width, dtype, schedule.consumers),
-            "ping_pong": roles.PingPong.allocate(schedule.ping_pong and schedule.consumers == 2),
+            "ping_pong": roles.PingPong.allocate(schedule.ping_pong and schedule.consumers > 1, schedule.consumers),
         },
         warpgroups=schedule.consumers + 1,
     )
@@ -101,13 +101,14 @@ class _Block:
         (k_ring, k_holes), q_tile = refs.k_ring, refs.q_tiles.at[warpgroup]
         first_row, (rows, heads) = item.first_row + warpgroup * fragments.ROWS, self.locate(warpgroup)
 
-        # Prologue: the sink, which counts once, in a tile's first run; and Q.
+        # Prologue: Q; and the sink, which counts once, in a tile's first run.
+        by_row.fetch(refs.q, rows, q_tile)
+        cp_async.commit()
         softmax = Softmax.empty(fragments.ROWS)
         if refs.sinks is not None:
             sink = by_row.gather(refs.sinks, item.sequence * batch.q.shape[1] + heads)
             softmax = Softmax.of(sink + jnp.where(item.split == 0, jnp.float32(0), -jnp.inf))
-        gather_tile(refs.q, rows, q_tile)
-        plgpu.commit_smem()
+        cp_async.wait(warpgroup=True)
 
         def mask(step: jax.Array) -> Mask:
             holes = k_holes[k_ring.stage(step * self.k_panels)]
@@ -127,7 +128,8 @@ class _Block:
 
         def write(out_ref: Any, lse_ref: Any, rows: jax.Array) -> None:
             columns = pl.ds(self.half * self.schedule.v_width, self.schedule.v_width)
-            by_row.scatter(out_ref.at[:, columns], rows, softmax.normalize(out).astype(out_ref.dtype))
+            put = by_row.scatter if out_ref.dtype == jnp.float32 else by_row.store
+            put(out_ref.at[:, columns], rows, softmax.normalize(out))
             pl.when(self.half == 0)(lambda: by_row.scatter(lse_ref, rows, softmax.lse()))
 
         if self.work.tiling.max_runs:

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxkern._common import in_place
 from jaxkern._common.masking import covered
+from jaxkern._flash.forward import THIRD_CONSUMER_ROWS
 from jaxkern._flash.key_tile import Queries
 from jaxkern._gpu import fragments
 from jaxkern._paged import plan
@@ -62,6 +63,11 @@ def _packed_schedule(batch: Batch, longest: int) -> packed_decode.Schedule:
     in_flight = schedule.warpgroups * schedule.keys // BLOCK * (run_bytes(batch.k_pages) + run_bytes(batch.v_pages))
     # With more tiles, a step is long enough as it is, and there are no registers to spare.
     return schedule._replace(blocks=4) if schedule.tiles == 1 and in_flight < PACKED_IN_FLIGHT else schedule
+
+
+def _prefill_schedule(dim: int, rows: int) -> Schedule:
+    """Where a KV head of a sequence has up to this many `rows` of queries."""
+    return dataclasses.replace(PREFILL[dim], consumers=3) if dim == 64 and rows >= THIRD_CONSUMER_ROWS else PREFILL[dim]
 
 
 def _limited(schedule: Schedule, tuning: Tuning) -> Schedule:
@@ -134,7 +140,8 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
         else:
             run_packed(longest, batch.only(q_len <= short))
     if options.max_q_len > short:
-        prefill = functools.partial(run_floats, "prefill", PREFILL[dim], options.max_q_len)
+        schedule = _prefill_schedule(dim, options.max_q_len * batch.group)
+        prefill = functools.partial(run_floats, "prefill", schedule, options.max_q_len)
         unpack.over_floats(prefill, batch.only(q_len > short), options, tuning.scratch_bytes)
     out, lse = map(in_place.freeze, results)
     if masks_lse:
@@ -162,5 +169,5 @@ def gradients(
     if batch.quantized:
         unpack.over_floats(write_dq, batch, options, tuning.scratch_bytes)
         return in_place.freeze(dq_ref), None
-    d_pages = page_gradient(batch, options, *write_dq(batch))
+    d_pages = page_gradient(batch, options, *write_dq(batch), tuning.blocks)
     return in_place.freeze(dq_ref), PagedKVCache(*d_pages)

@@ -4,8 +4,13 @@ The tile's K and V stay in shared memory while the producer streams the packed q
 consumers run `_flash.backward`'s step on each 64. Keys are the rows of every product, so padding among the keys spoils
 only rows that are never written.
 
-Sequences may share pages, so the results are added atomically to float32 pools.
+The rows go from last to first, so that the blocks of a KV head read the same ones at about the same time.
+
+Sequences may share pages, so the results are added atomically to float32 pools. Where long blocks make few waves, and
+the last would leave many SMs idle, two blocks take a tile's steps alternately. Two terms have one sum in either order.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +29,22 @@ from jaxkern._paged.batch import Batch, Options
 from jaxkern._paged.mosaic.tiles import Paging
 from jaxkern._paged.plan import cdiv, div
 
+_STEPS_FOR_EACH_WAVE = 64  # From here on, half of the last wave is worth more than each tile's second start and end.
+
 
 def page_gradient(
-    batch: Batch, options: Options, packed: Queries, first_packed: jax.Array
+    batch: Batch, options: Options, packed: Queries, first_packed: jax.Array, blocks: int
 ) -> tuple[jax.Array, jax.Array]:
-    """dK and dV in float32, shaped like the pages. `packed` and `first_packed` are as in `query_gradient`."""
+    """dK and dV in float32, shaped like the pages. `blocks` run at once; the rest is as in `query_gradient`."""
     dim, dtype, group, sequences = batch.q.shape[2], batch.q.dtype, batch.group, batch.sequences
     key_tile, head_rows = KeyTile.widest(dim), len(packed.q) // batch.kv_heads
     paging = Paging.of(batch, key_tile.keys)
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
+    grid = len(batch.table), pl.cdiv(batch.capacity, paging.keys), batch.kv_heads  # Early keys take longest.
+    longest = min(options.max_q_len, (options.window or options.max_q_len) + paging.keys) * group // STEP_ROWS
+    parts = 2 if blocks > 1 and longest >= _STEPS_FOR_EACH_WAVE * pl.cdiv(math.prod(grid), blocks) else 1
 
-    def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array) -> None:
+    def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array, part: jax.Array) -> None:
         first_key = tile * paging.keys
         q_len, q_offset, low, high, first_packed = (refs.facts[sequence, i] for i in range(facts.shape[1]))
 
@@ -44,8 +54,9 @@ def page_gradient(
             first = row(key) if options.causal else key * 0
             return first, key * 0 + q_len * group if options.window is None else row(key + options.window)
 
-        first_step = div(seen_by(first_key)[0], STEP_ROWS)
-        steps = cdiv(seen_by(first_key + paging.keys - 1)[1], STEP_ROWS) - first_step
+        end = cdiv(seen_by(first_key + paging.keys - 1)[1], STEP_ROWS) - part
+        steps = cdiv(end - div(seen_by(first_key)[0], STEP_ROWS), parts)
+        row_of = lambda step: (end - 1 - step * parts) * STEP_ROWS
 
         def produce() -> None:
             chunks = paging.find(refs.table, sequence, first_key, low, high)
@@ -54,7 +65,7 @@ def page_gradient(
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                start = pl.multiple_of(kv_head * head_rows + first_packed + (first_step + step) * STEP_ROWS, STEP_ROWS)
+                start = pl.multiple_of(kv_head * head_rows + first_packed + row_of(step), STEP_ROWS)
                 refs.steps.fill(step, *(source.at[pl.ds(start, STEP_ROWS)] for source in refs.packed))
 
             refs.steps.drain(steps)
@@ -64,11 +75,11 @@ def page_gradient(
             whole_from, whole_until = seen_by(key + fragments.ROWS - 1)[0], seen_by(key)[1]
 
             def mask(step: jax.Array, weights: jax.Array) -> jax.Array:
-                first_row = (first_step + step) * STEP_ROWS
+                first_row = row_of(step)
 
                 def masked() -> jax.Array:
-                    first, end = seen_by(fragments.numbers(key))
-                    return keep_columns(weights, first - first_row, end - first_row, 0.0)
+                    first, until = seen_by(fragments.numbers(key))
+                    return keep_columns(weights, first - first_row, until - first_row, 0.0)
 
                 whole = (first_row >= whole_from) & (first_row + STEP_ROWS <= whole_until)
                 return lax.cond(~whole, masked, lambda: weights)
@@ -87,7 +98,7 @@ def page_gradient(
     launch(
         "paged_attention_dkv",
         body,
-        grid=(len(batch.table), pl.cdiv(batch.capacity, paging.keys), batch.kv_heads),  # Early keys take longest.
+        grid=(*grid, parts),
         inputs={"facts": facts, "packed": packed, "dk": dk, "dv": dv, **pages, "scale": batch.scale},
         outputs={},
         scratch=key_tile.scratch(dtype, key_copies=2 * paging.copies, query_copies=len(packed), with_dq=False),

@@ -17,14 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.softmax import LOG2_E
-from jaxkern._gpu import fragments, roles, smem
+from jaxkern._gpu import cp_async, fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.fragments import per_row, zeros
 from jaxkern._gpu.launch import Refs, launch
 from jaxkern._gpu.sm90 import wgmma
 from jaxkern._gpu.sm90.wgmma import Shared
 from jaxkern._paged.batch import Batch, Options
-from jaxkern._paged.mosaic.tiles import Paging, Schedule, gather_tile
+from jaxkern._paged.mosaic.tiles import Paging, Schedule
 from jaxkern._paged.plan import Item
 
 
@@ -70,9 +70,10 @@ def query_gradient(
             lse = by_row.gather(given.lse, locate()) * LOG2_E
             rows = jnp.where((low < high) & (lse != -jnp.inf), locate(), -1)
             lse, delta = jnp.where(rows < 0, jnp.inf, lse), by_row.gather(given.delta, rows)
-            gather_tile(given.q, rows, q_tile)
-            gather_tile(given.d_out, rows, do_tile)
-            plgpu.commit_smem()
+            by_row.fetch(given.q, rows, q_tile)
+            by_row.fetch(given.d_out, rows, do_tile)
+            cp_async.commit()
+            cp_async.wait(warpgroup=True)
 
             start = pl.multiple_of(kv_head * head_rows + refs.first_packed[item.sequence] + first_row, fragments.ROWS)
             plgpu.copy_smem_to_gmem(q_tile, packed.q.at[pl.ds(start, fragments.ROWS)])
@@ -99,7 +100,7 @@ def query_gradient(
             refs.ping_pong.begin(warpgroup)
             dq = lax.fori_loop(0, item.steps, add_tile, zeros(fragments.ROWS, dim))
             refs.ping_pong.end(warpgroup)
-            by_row.scatter(refs.dq, locate(), (dq * logits.scale).astype(dtype))
+            by_row.store(refs.dq, locate(), dq * logits.scale)
             plgpu.wait_smem_to_gmem(0)
 
         pl.when(item.rows > 0)(lambda: roles.specialize(schedule.consumers, consume, produce))

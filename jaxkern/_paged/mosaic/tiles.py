@@ -182,13 +182,3 @@ class Paging:
 
         whole = (first_key >= visible(first_row + 63)[0]) & (first_key + self.keys <= visible(first_row)[1])
         return lax.cond(~whole | (holes != 0), masked, lambda: values)
-
-
-def panels(width: int, panel: int) -> list[Any]:
-    return [pl.ds(start, min(panel, width)) for start in range(0, width, panel)]
-
-
-def gather_tile(ref: Any, rows: jax.Array, tile_ref: Any) -> None:
-    """`tile_ref[...] = ref[rows]`, with zeros for negative rows. The caller commits."""
-    for columns in panels(ref.shape[1], 256):
-        tile_ref[:, columns] = by_row.gather(ref.at[:, columns], rows)
