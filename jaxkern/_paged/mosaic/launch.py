@@ -65,9 +65,11 @@ def _packed_schedule(batch: Batch, longest: int) -> packed_decode.Schedule:
     return schedule._replace(blocks=4) if schedule.tiles == 1 and in_flight < PACKED_IN_FLIGHT else schedule
 
 
-def _prefill_schedule(dim: int, rows: int) -> Schedule:
-    """Where a KV head of a sequence has up to this many `rows` of queries."""
-    return dataclasses.replace(PREFILL[dim], consumers=3) if dim == 64 and rows >= THIRD_CONSUMER_ROWS else PREFILL[dim]
+def _prefill_schedule(batch: Batch, longest: int) -> Schedule:
+    """A third consumer leaves the producer the registers to look up a tile of pages of 16, but none smaller."""
+    dim, page_size = batch.q.shape[2], batch.k_pages.shape[1]
+    three = dim == 64 and longest * batch.group >= THIRD_CONSUMER_ROWS and page_size % 16 == 0
+    return dataclasses.replace(PREFILL[dim], consumers=3) if three else PREFILL[dim]
 
 
 def _limited(schedule: Schedule, tuning: Tuning) -> Schedule:
@@ -140,7 +142,7 @@ def attend(batch: Batch, options: Options, tuning: Tuning) -> tuple[jax.Array, j
         else:
             run_packed(longest, batch.only(q_len <= short))
     if options.max_q_len > short:
-        schedule = _prefill_schedule(dim, options.max_q_len * batch.group)
+        schedule = _prefill_schedule(batch, options.max_q_len)
         prefill = functools.partial(run_floats, "prefill", schedule, options.max_q_len)
         unpack.over_floats(prefill, batch.only(q_len > short), options, tuning.scratch_bytes)
     out, lse = map(in_place.freeze, results)

@@ -7,7 +7,8 @@ only rows that are never written.
 The rows go from last to first, so that the blocks of a KV head read the same ones at about the same time.
 
 Sequences may share pages, so the results are added atomically to float32 pools. Where long blocks make few waves, and
-the last would leave many SMs idle, two blocks take a tile's steps alternately. Two terms have one sum in either order.
+the last would leave many SMs idle, two blocks take a tile's steps alternately. Only a lone sequence is cut in that way:
+two terms have one sum in either order, but a page that two sequences share would get four.
 """
 
 import math
@@ -42,7 +43,8 @@ def page_gradient(
     facts = jnp.stack([sequences.q_len, sequences.q_offset, *sequences.keys_seen(options), first_packed], axis=1)
     grid = len(batch.table), pl.cdiv(batch.capacity, paging.keys), batch.kv_heads  # Early keys take longest.
     longest = min(options.max_q_len, (options.window or options.max_q_len) + paging.keys) * group // STEP_ROWS
-    parts = 2 if blocks > 1 and longest >= _STEPS_FOR_EACH_WAVE * pl.cdiv(math.prod(grid), blocks) else 1
+    few_waves = longest >= _STEPS_FOR_EACH_WAVE * pl.cdiv(math.prod(grid), blocks)
+    parts = 2 if few_waves and len(batch.table) == 1 and blocks > 1 else 1
 
     def body(refs: Refs, sequence: jax.Array, tile: jax.Array, kv_head: jax.Array, part: jax.Array) -> None:
         first_key = tile * paging.keys
