@@ -10,7 +10,7 @@ import jaxkern
 from jaxkern import DeltaRuleConfig
 from tests.delta_rule.cases import inputs
 from tests.delta_rule.test_ragged import SLOTS, batches, exact, make, offsets
-from tests.helpers import assert_close, limit, only_kernels, upcast
+from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
 
 
 def with_gradients(f, x, cotangents):
@@ -68,6 +68,14 @@ def test_every_backward_kernel(implementation, heads, sizes, pool, config):
     x = inputs((100,), heads, sizes, slots=4, decay=256, unit=False)
     x = x._replace(state=x.state.astype(jax.numpy.dtype(pool)))
     check(implementation, x, 1 + offsets([70, 0, 20]), [0, 1, 2], [3, 1, -1], normalize_qk=True, config=config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [(1, 2), on_gpu((2, 16))], ids=str)
+def test_the_fused_kernel_writes_whole_chunks_and_tails(kernels, heads):
+    """Neighbours meet inside a tile, one ends with a whole chunk, and one is skipped."""
+    x, config = inputs((150,), heads, (128, 128), slots=4, unit=False), DeltaRuleConfig(v_splits=1)
+    check("mosaic", x, 3 + offsets([70, 64, 4, 9]), [0, 1, -1, 2], [3, 1, 0, -1], normalize_qk=True, config=config)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Starts a ragged batch's output. Tokens outside every sequence are never visited, and have to be zero.
+"""Starts a ragged batch's output, or a gradient. Tokens outside every sequence are never visited, and have to be zero.
 
 Clearing the whole output would cost almost half as much as the scan. Here a block takes 64 tokens, and clears them
 only if the sequences leave some out.
@@ -17,8 +17,8 @@ from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.sm90 import tiles
 
 
-def cleared(like: jax.Array, spans: jax.Array) -> jax.Array:
-    """A `[1, T, panels · 64]` array that is zero outside the spans, which must not overlap, and unset inside them."""
+def cleared(like: jax.Array, spans: jax.Array, rows: int = 1) -> jax.Array:
+    """`[rows, T, panels · 64]`: each row is zero outside the spans, which must not overlap, and unset inside them."""
     span, total = Span(*spans.T), like.shape[1]
     firsts = jnp.arange(0, total, CHUNK, dtype=jnp.int32)[:, None]
     inside = lambda token: jnp.clip(token - firsts, 0, CHUNK)
@@ -27,14 +27,14 @@ def cleared(like: jax.Array, spans: jax.Array) -> jax.Array:
     return launch.launch(
         "delta_rule_gaps",
         _kernel,
-        grid=(len(covered),),
+        grid=(rows, len(covered)),
         inputs={"covered": covered},
-        outputs={"out": jax.ShapeDtypeStruct(like.shape, like.dtype)},
+        outputs={"out": jax.ShapeDtypeStruct((rows, *like.shape[1:]), like.dtype)},
         scratch={"zeros": tiles.shared(dtype=like.dtype)},
     )["out"]
 
 
-def _kernel(refs: Refs, block: jax.Array) -> None:
+def _kernel(refs: Refs, row: jax.Array, block: jax.Array) -> None:
     total, width = refs.out.shape[1:]
 
     @pl.when(refs.covered[block] < jnp.minimum(total - block * CHUNK, CHUNK))
@@ -44,6 +44,6 @@ def _kernel(refs: Refs, block: jax.Array) -> None:
 
         @pl.loop(0, width // tiles.SIZE)
         def _(panel: jax.Array) -> None:
-            plgpu.copy_smem_to_gmem(refs.zeros, chunks.panel(refs.out, jnp.int32(0), block * CHUNK, panel))
+            plgpu.copy_smem_to_gmem(refs.zeros, chunks.panel(refs.out, row, block * CHUNK, panel))
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

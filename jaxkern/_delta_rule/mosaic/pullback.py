@@ -14,6 +14,9 @@ Value heads that share a key head are in neighbouring blocks, which form a chain
 and the others add theirs in turn, while those are still in L2. The order is fixed, so results repeat bit for bit.
 Chained blocks are numbered in the order in which they start. Each waits only for the one before it, which is therefore
 running or done, so no order of starting and no limit on resident blocks can cause a deadlock.
+
+TMA writes whole tiles. Where sequences share a row, one that ends inside a chunk would so overwrite the next. Such a
+chunk, the sequence's tail, goes to an array of its own, and XLA scatters its rows afterwards.
 """
 
 import dataclasses
@@ -27,9 +30,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
-from jaxkern._delta_rule.mosaic import blocks, chunks, steps
+from jaxkern._delta_rule.mosaic import blocks, chunks, gaps, steps
 from jaxkern._delta_rule.mosaic.blocks import Block, Pass
 from jaxkern._delta_rule.mosaic.chunks import CHUNK, Gate, Prepared, States, Tokens
+from jaxkern._delta_rule.sequences import Span
 from jaxkern._flash.scale import read_scale, scale_input
 from jaxkern._gpu import launch, masks, roles
 from jaxkern._gpu.launch import Refs
@@ -54,15 +58,25 @@ def run(
     tokens: Tokens,
     prepared: Prepared,
     spans: jax.Array,
+    table: jax.Array,
     dout: jax.Array,
     dstates: States,
     starts: jax.Array | None,
     **kept: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """The results of `sweep.backward`."""
+    """The results of `sweep.backward`. `job.cuts` reads `table`. Span `i` reads state `i`."""
     dims, dtype = job.dims, dout.dtype
     chains, chained, count = dims.group // _chain(dims), _chain(dims) > 1, job.cuts.total * dims.heads
-    by_chain = jax.ShapeDtypeStruct((chains * dims.rows, *tokens.gradient_type(tokens.q).shape[1:]), dtype)
+    likes, copies = {"dq": tokens.q, "dk": tokens.k, "dv": dout}, {"dq": chains, "dk": chains, "dv": 1}
+    stacked = lambda name, rows, length: jax.ShapeDtypeStruct(
+        (copies[name] * rows, length, likes[name].shape[2]), dtype
+    )
+    if tokens.origins is None:
+        in_rows = {}
+        fresh = {name: stacked(name, *x.shape[:2]) for name, x in likes.items()} | {f"{x}_tails": None for x in likes}
+    else:
+        in_rows = {name: in_place.new_ref(gaps.cleared(x, spans, copies[name])) for name, x in likes.items()}
+        fresh = {f"{name}_tails": stacked(name, 1, len(spans) * CHUNK) for name in likes}
     vectors = lambda *shape: plgpu.SMEM((*shape, CHUNK), jnp.float32)
     stage = *[tiles.shared(_STAGES, PANELS, dtype=dtype)] * 3, vectors(_STAGES, len(Gate))  # q, k, dO and the gates.
     results = launch.launch(
@@ -76,7 +90,7 @@ def run(
             "dout": dout,
             "live": tokens.live,
             "padded": tokens.padded,
-            "spans": spans,
+            "spans": table,
             "scale": scale_input(tokens.scale),
             "solve": prepared.solve,
             "gates": prepared.gates,
@@ -85,12 +99,11 @@ def run(
             "starts": starts,
             # How many chunks each block has added to dQ and dK, and then how many blocks have started.
             "sent": in_place.new_ref(jnp.zeros(count + 1, jnp.int32)) if chained else None,
+            **in_rows,
             **kept,
         },
         outputs={
-            "dq": by_chain,
-            "dk": by_chain,
-            "dv": tokens.gradient_type(dout),
+            **fresh,
             "dgates": jax.ShapeDtypeStruct((2, dims.items, CHUNK), jnp.float32),
             "final": dstates.final,
         },
@@ -119,13 +132,24 @@ def run(
         },
     )
 
+    for name, ref in in_rows.items():
+        results[name] = _with_tails(in_place.freeze(ref), results[f"{name}_tails"], spans)
+
     def total(x: jax.Array) -> jax.Array:
         first, *rest = (member.astype(jnp.float32) for member in jnp.split(x, chains))
         return sum(rest, first).astype(dtype) if rest else x
 
     dg, dbeta = results["dgates"].reshape(2, dims.rows, dims.heads, -1).mT
-    by_token = total(results["dq"]), total(results["dk"]), results["dv"], dg, dbeta
-    return *map(tokens.in_order, by_token), results["final"]
+    dg, dbeta = tokens.in_order(dg), tokens.in_order(dbeta)
+    return total(results["dq"]), total(results["dk"]), results["dv"], dg, dbeta, results["final"]
+
+
+def _with_tails(x: jax.Array, tails: jax.Array, spans: jax.Array) -> jax.Array:
+    """Puts the live ones of each span's 64 rows of `tails` in their places."""
+    span, row = Span(*spans.T[..., None]), jnp.arange(tails.shape[1], dtype=jnp.int32).reshape(-1, CHUNK)
+    place, left = row % CHUNK, span.length % CHUNK
+    tokens = jnp.where(place < left, span.start + span.length - left + place, x.shape[1] + row)
+    return x.at[:, tokens.ravel()].set(tails, mode="drop", unique_indices=True)
 
 
 def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
@@ -178,18 +202,26 @@ def _produce(block: Block) -> None:
         plgpu.copy_gmem_to_smem(refs.errors.at[block.item(n)], refs.error_tiles, refs.errors_loaded)
         plgpu.copy_gmem_to_smem(refs.states.at[block.item(n)], refs.state_tiles, refs.states_loaded)
 
-    def send(source: Ref, target: Ref, row: jax.Array, n: jax.Array, head: jax.Array, add: bool = False) -> None:
-        for panel in range(PANELS):
-            columns = target.at[row, :, pl.ds((head * PANELS + panel) * tiles.SIZE, tiles.SIZE)]
-            if add:
-                tiles.add_rows(source.at[panel], columns, block.target(n))
-            else:
-                plgpu.copy_smem_to_gmem(source.at[panel], columns.at[pl.ds(block.target(n), CHUNK)])
+    def send(source: Ref, name: str, row: jax.Array, n: jax.Array, head: jax.Array, add: bool = False) -> None:
+        def to(target: Ref, first: jax.Array) -> None:
+            for panel in range(PANELS):
+                columns = target.at[row, :, pl.ds((head * PANELS + panel) * tiles.SIZE, tiles.SIZE)]
+                if add:
+                    tiles.add_rows(source.at[panel], columns, first)
+                else:
+                    plgpu.copy_smem_to_gmem(source.at[panel], columns.at[pl.ds(first, CHUNK)])
+
+        whole, tails = lambda: to(getattr(refs, name), block.token(n)), getattr(refs, f"{name}_tails")
+        if tails is None:
+            whole()
+        else:
+            is_whole = (block.index(n) + 1) * CHUNK <= block.span.length
+            lax.cond(is_whole, whole, lambda: to(tails, block.span.read * CHUNK))
 
     def send_keys(n: jax.Array) -> None:
         def both(add: bool) -> None:
-            for source, target in zip(refs.ring.at(refs.ring.stage(n))[:2], (refs.dq, refs.dk), strict=True):
-                send(source, target, chain * dims.rows + row, n, key_head, add)
+            for source, name in zip(refs.ring.at(refs.ring.stage(n))[:2], ("dq", "dk"), strict=True):
+                send(source, name, chain * dims.rows + row, n, key_head, add)
 
         if refs.sent is None:
             both(False)
@@ -204,7 +236,7 @@ def _produce(block: Block) -> None:
     def _(n: jax.Array) -> None:
         if_more = pl.when(n + 1 < block.count)
         plgpu.barrier_wait(refs.scan_done)
-        send(refs.dv_tiles, refs.dv, row, n, block.head)
+        send(refs.dv_tiles, "dv", row, n, block.head)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Given `solve`, the consumers overwrite dV.
         if_more(lambda: fetch_solve(n + 1))
 

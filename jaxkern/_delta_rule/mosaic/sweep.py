@@ -79,6 +79,17 @@ def sweep(
     return scan.scan(job, tokens, factors.Loaded(prepared), spans, values, states, keep=keep, starts=starts, out=out)
 
 
+def _summary_consumers(job: Pass, config: DeltaRuleConfig) -> int:
+    """Two in a block take longer over a step, so only where blocks of one could outnumber the SMs."""
+    dims, cuts = job.dims, job.cuts
+    sequences = 1 if cuts.parts is None else cuts.total // cuts.parts
+    maps = (cuts.split - sequences) * cuts.segments
+    panels = maps * dims.value_panels + max(maps - sequences, 0) * dims.key_panels
+    crowded = dims.heads * panels > device.sm_count()
+    pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
+    return 2 if pairs and (crowded or config.v_splits == 1) else 1
+
+
 def _starts(
     job: Pass,
     tokens: Tokens,
@@ -92,12 +103,7 @@ def _starts(
     dims, cuts = job.dims, job.cuts
     if not cuts.split:
         return None
-    sequences = 1 if cuts.parts is None else cuts.total // cuts.parts
-    maps = (cuts.split - sequences) * cuts.segments
-    panels = maps * dims.value_panels + max(maps - sequences, 0) * dims.key_panels
-    crowded = dims.heads * panels > device.sm_count()
-    pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
-    consumers = 2 if pairs and (crowded or config.v_splits == 1) else 1
+    consumers = _summary_consumers(job, config)
     results = summary.summarize(
         Pass(dims, job.scale, cuts, consumers, job.reverse), tokens, prepared, spans, values, states
     )
@@ -182,16 +188,15 @@ def backward(
     """
     dims, ragged = tokens.dims, tokens.origins is not None
     if tokens.log_decay is None and (parts := _pullback_pieces(dims, config)):
-        cuts = pieces.alike(len(spans), min(parts, longest))
+        cuts, table = pieces.alike(len(spans), min(parts, longest)), spans
         if ragged and len(spans) > 1 and config.pieces is None:  # The sequences share the pieces of their row.
             cuts = pieces.alike(len(spans), 1)
-            # Twice as many as fill the GPU, so that a sequence a little over its share is cut too.
-            if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), 2 * parts) > 1:
-                cuts, spans = pieces.by_length(spans, 2 * parts, parts)
+            if min(parts, longest) > 1 and pieces.share(longest, dims.chunks - len(spans), parts) > 1:
+                cuts, table = pieces.by_length(spans, parts, parts)
         cuts = _in_segments(cuts, longest)
-        job = Pass(dims, tokens.scale, cuts, consumers=2, reverse=True, by_chunk=ragged)
-        starts = _starts(job, tokens, prepared, spans, dout, dstates, config)
-        return pullback.run(job, tokens, prepared, spans, dout, dstates, starts, **kept)
+        job = Pass(dims, tokens.scale, cuts, consumers=2, reverse=True)
+        starts = _starts(job, tokens, prepared, table, dout, dstates, config)
+        return pullback.run(job, tokens, prepared, spans, table, dout, dstates, starts, **kept)
     back = sweep(tokens, prepared, spans, dout, dstates, longest=longest, config=config, reverse=True, keep=True)
     dq, dk, dg, dbeta = (gradients if tokens.log_decay is None else channel_gradients).gradients(
         tokens, gates=prepared.gates, dstates=back["states"], dout=dout, dv=back["out"], **kept
