@@ -30,6 +30,7 @@ from jaxkern._gpu.sm90 import tiles
 
 # log2 of the weight below which a summary leaves out older chunks. float32 rounds at −24.
 FORGOTTEN = -30.0
+_LOOK_AT_ONCE = 32  # Chunks whose growth is loaded together. Each round waits for memory before a block can start.
 
 
 def summarize(
@@ -141,12 +142,12 @@ def _look_back(block: Block, most: jax.Array) -> tuple[jax.Array, jax.Array]:
     def further(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
         return (carry[0] < most) & ~(carry[1] < FORGOTTEN)
 
-    def eight(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        steps_back = [jnp.maximum(block.count - 1 - carry[0] - n, 0) for n in range(8)]
+    def several(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        steps_back = [jnp.maximum(block.count - 1 - carry[0] - n, 0) for n in range(_LOOK_AT_ONCE)]
         for growth in [block.refs.growth[block.item(n)] for n in steps_back]:
             go = further(carry)
             carry = (carry[0] + go.astype(jnp.int32), carry[1] + jnp.where(go, growth, 0))
         return carry
 
-    reach, weight = lax.while_loop(further, eight, (jnp.int32(0), jnp.float32(0)))
+    reach, weight = lax.while_loop(further, several, (jnp.int32(0), jnp.float32(0)))
     return reach, weight < FORGOTTEN
