@@ -62,7 +62,7 @@ class Tile(NamedTuple):
     def for_queries(count: int, dim: int, dtype: DTypeLike) -> "Tile":
         """For a kernel that keeps some of `count` query rows, and streams their keys past."""
         if dtype == jnp.float32:  # Its products hold three terms of each operand.
-            return Tile(min(padded(count), 128), 32, 8 if count > 32 else 4, 2)
+            return Tile(min(padded(count), 128), 16, 8 if count > 64 else 4, 2)
         if dim > 128 and count > 64 and reads_shared_operands():
             return Tile(128, 64, 8, 2)  # A third stage would not fit.
         rows = min(padded(count), 128 if dim <= 128 else 64)
@@ -71,9 +71,15 @@ class Tile(NamedTuple):
     @staticmethod
     def for_gradients(dim: int, dtype: DTypeLike) -> "Tile":
         """For a kernel that keeps some keys and their gradients, and streams their queries past."""
-        if dtype == jnp.float32:
-            return Tile(32, 32, 8, 1)
+        if dtype == jnp.float32:  # For dK or dV alone.
+            return Tile(16, 64, 4, 1)
         return Tile(32, 32 if dim > 128 else 128 if reads_shared_operands() else 64, 8, 2)
+
+    @staticmethod
+    def for_dq(count: int, dim: int, dtype: DTypeLike) -> "Tile":
+        """For a kernel that keeps some of `count` query rows and their gradients. It fits 99 KB in 16 bits."""
+        rows = min(padded(count), 32 if dim > 128 else 64)
+        return Tile(rows, 16, 4, 1) if dtype == jnp.float32 else Tile(rows, 32, 4, 2)
 
 
 @functools.cache

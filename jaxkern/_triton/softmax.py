@@ -104,3 +104,19 @@ def pull_back(
         weights *= 1 - squashed * squashed
     d_scores = (weights * (dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
     return dot(tl.trans(d_scores), k_tile), dot(d_scores, q_tile, dk), dv
+
+
+@triton.jit
+def pull_back_queries(
+    q_tile: tensor, d_tile: tensor, lse: tensor, delta: tensor, k_tile: tensor, v_tile: tensor,
+    seen: tensor | None, dq: tensor, scale: tensor, gain: tensor, c: constexpr,
+) -> tensor:  # fmt: skip
+    """dQ with the terms of these keys added. It still lacks the scale. Here queries are the rows."""
+    squashed = squash(dot(q_tile, tl.trans(k_tile)), scale, c)
+    weights = tl.exp2(squashed * gain - lse[:, None])
+    if seen is not None:
+        weights = tl.where(seen, weights, 0.0)
+    if c.capped:
+        weights *= 1 - squashed * squashed
+    d_scores = weights * (dot(d_tile, tl.trans(v_tile)) - delta[:, None])
+    return dot(d_scores.to(k_tile.dtype), k_tile, dq)

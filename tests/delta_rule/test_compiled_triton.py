@@ -32,7 +32,8 @@ def test_training(card, lead, heads, size):
 def test_training_in_float32():
     f, x = functools.partial(jaxkern.gated_delta_rule, implementation="triton"), shapes((1, 8192), (16, 32))
     x = jax.tree.map(lambda a: a.update(dtype="float32"), x)
-    compile(with_backward(f), x, (x.v, x.state), card="h100", kernels=TRAINING)
+    kernels = "delta_rule_prepare", "delta_rule_scan_float32", "delta_rule_gradients"
+    compile(with_backward(f), x, (x.v, x.state), card="h100", kernels=kernels)
 
 
 @meshes

@@ -13,7 +13,13 @@ pytestmark = pytest.mark.usefixtures("triton_on_hopper")
 
 def test_many_documents_in_a_chunk():
     segment_ids = ids(*((n, 3) for n in range(12)), (-1, 4), (0, 40))
-    check("triton", inputs((1, 80), (1, 2), (48, 24), "float32", unit=False), segment_ids, normalize_qk=True)
+    check("triton", inputs((1, 80), (1, 2), (80, 24), "float32", unit=False), segment_ids, normalize_qk=True)
+
+
+@pytest.mark.slow
+def test_two_pieces():
+    x = inputs((1, 130), (1, 1), (128, 32), "float32", decay=256)
+    check("triton", x, config=jaxkern.DeltaRuleConfig(pieces=2))
 
 
 @pytest.mark.gpu

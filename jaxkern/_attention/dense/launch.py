@@ -49,7 +49,7 @@ def _seen(spans: Spans) -> Ranges:
 
 def _prefers_atomic(choice: Choice, q: jax.Array, v: jax.Array, spans: Spans) -> bool:
     if choice.implementation == "triton":
-        return True
+        return q.dtype != jnp.float32  # Its products leave registers for one gradient at a time.
     seen = min(spans.reach(1), spans.queries, _DOCUMENT if spans.packed else spans.queries)
     width = tile_widths(q.shape[3], v.shape[3], backward=True)[0]
     return sums.atomic_is_faster(width, q.shape[2] // v.shape[2], seen)

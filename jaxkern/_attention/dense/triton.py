@@ -2,6 +2,7 @@
 
 The forward kernel's rows are (token, head) pairs, so the query heads of a KV head share each read of it. The backward
 kernel keeps a tile of keys, streams their queries past, and adds dQ atomically, unless that is left to a third kernel.
+In float32, registers hold only one gradient, so dQ, dK and dV each take a launch.
 """
 
 from typing import Any
@@ -105,8 +106,10 @@ def attention_backward(
         )
         if c.has_dq:  # Otherwise the compiler drops its product.
             rows.add(dq, own, channels, c.dim, term)
-    rows.store(dk, key_rows, channels, c.dim, k_sum * scale)
-    rows.store(dv, key_rows, v_channels, c.v_dim, v_sum)
+    if c.has_dk:
+        rows.store(dk, key_rows, channels, c.dim, k_sum * scale)
+    if c.has_dv:
+        rows.store(dv, key_rows, v_channels, c.v_dim, v_sum)
 
 
 @triton.jit
@@ -125,12 +128,10 @@ def attention_dq(
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
         k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
-        squashed = softmax.squash(dot(q_tile, tl.trans(k_tile)), scale, c)
-        weights = tl.where(softmax.within(key, lows, highs), tl.exp2(squashed * gain - own_lse[:, None]), 0.0)
-        if c.capped:
-            weights *= 1 - squashed * squashed
-        d_scores = weights * (dot(d_tile, tl.trans(v_tile)) - own_delta[:, None])
-        q_sum = dot(d_scores.to(k_tile.dtype), k_tile, q_sum)
+        seen = softmax.within(key, lows, highs)
+        q_sum = softmax.pull_back_queries(
+            q_tile, d_tile, own_lse, own_delta, k_tile, v_tile, seen, q_sum, scale, gain, c
+        )
     rows.store(dq, own, channels, c.dim, q_sum * scale)
 
 
@@ -174,26 +175,32 @@ def backward(
 ) -> tuple:
     tile = Tile.for_gradients(max(k.shape[3], v.shape[3]), k.dtype)
     tiles, like = -(-k.shape[1] // tile.keys), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
-    results = launch(
-        attention_backward,
-        len(k) * k.shape[2] * tiles,
-        {**_operands(queries, k, v, real), **seen_by._asdict(), "scales": scale_input(scoring.scale)},
-        {"dq": jnp.zeros(queries.q.shape, jnp.float32) if with_dq else None, "dk": like(k), "dv": like(v)},
-        **sizes(queries.q, k, tile),
-        **weighing(v, scoring),
-        tiles=tiles,
-    )
+    inputs = {**_operands(queries, k, v, real), **seen_by._asdict(), "scales": scale_input(scoring.scale)}
+
+    def run(dq: jax.Array | None = None, dk: Any = None, dv: Any = None) -> dict[str, Any]:
+        return launch(
+            attention_backward,
+            len(k) * k.shape[2] * tiles,
+            inputs,
+            {"dq": dq, "dk": dk, "dv": dv},
+            **sizes(queries.q, k, tile),
+            **weighing(v, scoring),
+            tiles=tiles,
+        )
+
+    if k.dtype == jnp.float32:
+        assert not with_dq
+        return None, run(dk=like(k))["dk"], run(dv=like(v))["dv"]
+    results = run(jnp.zeros(queries.q.shape, jnp.float32) if with_dq else None, like(k), like(v))
     return scaled(results["dq"], scoring.scale).astype(k.dtype) if with_dq else None, results["dk"], results["dv"]
 
 
 def query_gradient(
     queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
 ) -> jax.Array:
-    q, wide = queries.q, max(k.shape[3], v.shape[3]) > 128
+    q = queries.q
     packed = q.shape[1] * q.shape[2] // k.shape[2]
-    tile = Tile(min(padded(packed), 32 if wide else 64), keys=32, warps=4, stages=2)  # It fits 99 KB of shared memory.
-    if q.dtype == jnp.float32:
-        tile = tile._replace(keys=16, stages=1)
+    tile = Tile.for_dq(packed, max(k.shape[3], v.shape[3]), q.dtype)
     tiles = -(-packed // tile.rows)
     return launch(
         attention_dq,

@@ -17,6 +17,7 @@ from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
 from jaxkern._delta_rule.triton.gradients import delta_rule_gradients
 from jaxkern._delta_rule.triton.prepare import delta_rule_prepare
 from jaxkern._delta_rule.triton.scan import delta_rule_recurrent, delta_rule_scan
+from jaxkern._delta_rule.triton.scan_float32 import delta_rule_scan_float32
 from jaxkern._flash.scale import Scale, scale_input
 from jaxkern._triton.launch import is_roomy, launch, padded, reads_shared_operands
 
@@ -44,7 +45,7 @@ class _Tokens(NamedTuple):
 
     @property
     def wide(self) -> bool:
-        """A float32 product holds two copies of each operand, so its kernels take the smallest tiles."""
+        """A float32 product holds three terms of each operand, so its kernels take small tiles."""
         return self.v.dtype == jnp.float32
 
     def state_type(self, count: int, width: int | None = None) -> ShapeDtypeStruct:
@@ -83,7 +84,6 @@ def _prepare(x: _Tokens, scale: Scale, origins: Array, counts: Array) -> dict[st
         origins.size * x.k.shape[2],
         {"q": x.q, "k": x.k, "g": x.g * LOG2_E, "beta": x.beta, "origins": origins, "counts": counts} | _input(scale),
         {"solve": square, "scores": square, "gammas": vector, "betas": vector},
-        warps=8 if x.wide else 4,
         stages=1,
         chunks=items[2],
         **x.sizes(scale),
@@ -104,16 +104,16 @@ def _scan(
     outputs = {name: more.get(name) for name in ("out", "last", "states", "errors")}
     key_tile, width = padded(x.k.shape[3]), more["last"].shape[3]
     widest = 64 if key_tile <= 128 and reads_shared_operands() else 32
-    value_tile = 16 if x.wide else _value_tile(x, config, 32, widest, len(spans))
+    value_tile = 32 if x.wide else _value_tile(x, config, 32, widest, len(spans))
     tiles = -(-width // value_tile)
     one_warpgroup = value_tile == 64 and device.current().capability == 90  # Two would compute the same 64 rows.
     return launch(
-        delta_rule_scan,
+        delta_rule_scan_float32 if x.wide else delta_rule_scan,
         len(spans) * x.v.shape[2] * tiles,
         {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first} | _input(scale),
         outputs,
-        warps=8 if x.wide or (key_tile * value_tile > 128 * 32 and not one_warpgroup) else 4,
-        stages=2 if key_tile <= 128 and is_roomy() and not x.wide else 1,
+        warps=8 if key_tile * value_tile > 128 * 32 and not one_warpgroup else 4,
+        stages=2 if key_tile <= 128 and is_roomy() else 1,
         **x.sizes(scale),
         chunks=prepared["gammas"].shape[2],
         key_tile=key_tile,
@@ -232,9 +232,9 @@ def _gradients(
         {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **optional},
         {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
         warps=8,
-        stages=3 if is_roomy() and not x.wide else 1,
+        stages=2 if x.wide else 3 if is_roomy() else 1,
         chunks=kept["gammas"].shape[2],
-        value_panel=32 if x.wide else 64,
+        value_panel=16 if x.wide else 64,
         key_panel=16 if x.wide else 64 if reads_shared_operands() else 32,
         **x.sizes(scale),
     )

@@ -89,7 +89,7 @@ def _invert(lower: tensor, dtype: constexpr) -> tensor:
     apart = place[:, None] ^ place[None, :]
     x = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(dtype)
     minus_lower = (-lower).to(dtype)
-    for level in range(1, 6):
+    for level in tl.range(1, 6, disable_licm=dtype == tl.float32):  # Its terms leave no registers for the masks.
         between = tl.where(apart >> level == 1, minus_lower, tl.zeros_like(minus_lower))
         x += dot(dot(x, between).to(dtype), x).to(dtype)
     return x
@@ -107,9 +107,7 @@ def delta_rule_prepare(
     if not exact:
         qk, kk = grams(q, k, key_rows, scale_of(traced_scale, c), c)
 
-    for member in range(c.group):
-        if exact:  # Its inverse leaves no registers to keep them in.
-            qk, kk = grams(q, k, key_rows, scale_of(traced_scale, c), c)
+    for member in tl.range(c.group, disable_licm=exact):
         head = key_head * c.group + member
         own = item_of(chunk // c.chunks, head, chunk % c.chunks, c) * CHUNK + place
         log_decay = rows.gather(g, rows.of_head(tokens, head, c.heads))
@@ -117,6 +115,8 @@ def delta_rule_prepare(
         weight = rows.gather(beta, rows.of_head(tokens, head, c.heads))
         tl.store(gammas + own, log_decay if exact else gamma)
         tl.store(betas + own, weight)
+        if exact:  # Its inverse leaves no registers to keep them in.
+            qk, kk = grams(q, k, key_rows, scale_of(traced_scale, c), c)
         decay = decay_matrix(gamma) * weight[None, :]
         rows.store(scores, own, place, CHUNK, qk * decay)
         rows.store(solve, own, place, CHUNK, _invert(kk * decay, tl.float32 if exact else tl.float16))

@@ -16,12 +16,12 @@ from jaxkern._triton import rows
 from jaxkern._triton.products import dot
 
 _FIELDS = tl.constexpr(len(Span._fields))
-_ROW, _START, _LENGTH, _CHUNK, _READ, _WRITE = map(tl.constexpr, range(len(Span._fields)))
+ROW, START, LENGTH, FIRST_CHUNK, READ, WRITE = map(tl.constexpr, range(len(Span._fields)))
 _AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def _share(spans: tensor, c: constexpr) -> tuple[tensor, tensor, tensor]:
+def share(spans: tensor, c: constexpr) -> tuple[tensor, tensor, tensor]:
     """This program's span, head and value channels."""
     program = tl.program_id(0)
     values = program % c.tiles * c.value_tile + tl.arange(0, c.value_tile)
@@ -39,9 +39,9 @@ def _first_state(first: tensor, last: tensor, span: tensor, head: tensor, values
     """`[keys, values]`. A pool is given as `last` alone."""
     state = tl.zeros((c.key_tile, c.value_tile), tl.float32)
     if c.pooled:
-        state = rows.load(last, _state_rows(tl.load(span + _READ), head, c), values, c.width).to(tl.float32)
+        state = rows.load(last, _state_rows(tl.load(span + READ), head, c), values, c.width).to(tl.float32)
     elif c.has_first:
-        state = rows.load(first, _state_rows(tl.load(span + _READ), head, c), values, c.width)
+        state = rows.load(first, _state_rows(tl.load(span + READ), head, c), values, c.width)
     return state
 
 
@@ -53,10 +53,10 @@ def delta_rule_scan(
 ) -> None:  # fmt: skip
     """Can also keep the state that each chunk starts from, as `[items, values, keys]`, and E."""
     dtype: constexpr = k.dtype.element_ty
-    span, head, values = _share(spans, c)
+    span, head, values = share(spans, c)
     scale = scale_of(traced_scale, c)
-    row, length = tl.load(span + _ROW), tl.load(span + _LENGTH)
-    start, first_item = row * c.tokens + tl.load(span + _START), item_of(row, head, tl.load(span + _CHUNK), c)
+    row, length = tl.load(span + ROW), tl.load(span + LENGTH)
+    start, first_item = row * c.tokens + tl.load(span + START), item_of(row, head, tl.load(span + FIRST_CHUNK), c)
     keys, place, chunks = tl.arange(0, c.key_tile), tl.arange(0, CHUNK), tl.cdiv(length, CHUNK)
     state = tl.trans(_first_state(first, last, span, head, values, c))
 
@@ -92,7 +92,7 @@ def delta_rule_scan(
             if c.has_errors:
                 rows.store(errors, own, values, c.value_size, tl.trans(error))
 
-    rows.store(last, _state_rows(tl.load(span + _WRITE), head, c), values, c.width, tl.trans(state))
+    rows.store(last, _state_rows(tl.load(span + WRITE), head, c), values, c.width, tl.trans(state))
 
 
 @triton.jit
@@ -111,8 +111,8 @@ def _clear(out: tensor, spans: tensor, token: tensor, c: constexpr) -> None:
     place, covered = tl.arange(0, _AT_ONCE), tl.zeros((_AT_ONCE,), tl.int32)
     for first in range(0, c.sequences, _AT_ONCE):
         span = spans + tl.minimum(first + place, c.sequences - 1) * _FIELDS
-        step = token - tl.load(span + _START)
-        covered |= ((step >= 0) & (step < tl.load(span + _LENGTH))).to(tl.int32)
+        step = token - tl.load(span + START)
+        covered |= ((step >= 0) & (step < tl.load(span + LENGTH))).to(tl.int32)
     if tl.max(covered, 0) == 0:
         for first in range(0, c.heads * c.width, _AT_ONCE):
             rows.store(out, token + tl.arange(0, 1), first + place, c.heads * c.width, tl.zeros((1, 1), tl.float32))
@@ -128,12 +128,12 @@ def delta_rule_recurrent(
     if c.pooled and extra >= 0:
         _clear(out, spans, extra, c)
         return
-    span, head, values = _share(spans, c)
+    span, head, values = share(spans, c)
     scale = scale_of(traced_scale, c)
-    start = tl.load(span + _ROW) * c.tokens + tl.load(span + _START)
+    start = tl.load(span + ROW) * c.tokens + tl.load(span + START)
     state = _first_state(first, last, span, head, values, c)
 
-    for step in range(tl.load(span + _LENGTH)):
+    for step in range(tl.load(span + LENGTH)):
         token = start + step
         key_row, row = rows.of_head(token, head // c.group, c.key_heads), rows.of_head(token, head, c.heads)
         channels, key = row.to(tl.int64) * c.width + values, _key_vector(k, key_row, c)
@@ -145,4 +145,4 @@ def delta_rule_recurrent(
         if c.has_saves:
             rows.store(last, _state_rows(tl.load(saves + token), head, c), values, c.width, state)
 
-    rows.store(last, _state_rows(tl.load(span + _WRITE), head, c), values, c.width, state)
+    rows.store(last, _state_rows(tl.load(span + WRITE), head, c), values, c.width, state)

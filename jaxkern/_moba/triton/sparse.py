@@ -1,6 +1,7 @@
 """A run of one block's queries against its keys. Each entry's result goes to a row of its own, to be merged afterwards.
 
 The forward kernel takes the whole block. The backward one keeps a piece of it, and adds dK and dV atomically.
+In float32, registers hold only one gradient: it runs once for dK and once for dV, and dQ has a kernel of its own.
 """
 
 from typing import Any
@@ -99,7 +100,8 @@ def moba_backward(
             term, k_sum, v_sum = softmax.pull_back(
                 q, d_out, lse, delta, own, k_tile, v_tile, seen, k_sum, v_sum, scale, gain, c
             )
-            rows.store(dq, entry * c.pieces + piece, channels, c.dim, term * scale)
+            if c.has_dq:
+                rows.store(dq, entry * c.pieces + piece, channels, c.dim, term * scale)
         if c.has_targets:
             target = targets + tl.program_id(0) // c.pieces * 2
             in_box = tl.load(target) + key * tl.load(target + 1)
@@ -107,8 +109,36 @@ def moba_backward(
             token = key + (tl.load(run + _BATCH) * c.keys + tl.load(run + _FIRST_KEY))
             in_box = rows.of_head(token, tl.load(run + _KV_HEAD), c.box_kv_heads)
         in_box = _in_block(in_box, key, c)
-        rows.add(dk, in_box, channels, c.dim, k_sum * scale)
-        rows.add(dv, in_box, channels, c.dim, v_sum)
+        if c.adds_dk:
+            rows.add(dk, in_box, channels, c.dim, k_sum * scale)
+        if c.adds_dv:
+            rows.add(dv, in_box, channels, c.dim, v_sum)
+
+
+@triton.jit
+def moba_dq(
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, k: tensor, v: tensor,
+    entries: tensor, runs: tensor, origin: tensor, scales: tensor, dq: tensor, c: constexpr,
+) -> None:  # fmt: skip
+    run, channels = runs + tl.program_id(0) * _FIELDS, tl.arange(0, c.width)
+    first_query, first_key = _corner(run, origin, c)
+    scale, gain = softmax.factors(scales, tl.load(origin) + tl.load(run + _BATCH), c)
+    start = tl.load(run + _FIRST)
+    end = start + tl.load(run + _COUNT)
+    for first in tl.range(start, end, c.tile_rows, disable_licm=True):
+        entry, own = _queries(entries, first, end, first_query, c)
+        q_tile, d_tile = rows.load(q, own, channels, c.dim), rows.load(d_out, own, channels, c.dim)
+        own_lse, own_delta = rows.gather(lse, own), rows.gather(delta, own)
+        q_sum = tl.zeros((c.tile_rows, c.width), tl.float32)
+        for key in range(0, c.block_size, c.tile_keys):
+            keys = key + tl.arange(0, c.tile_keys)
+            key_rows = _in_block(first_key + keys * c.kv_heads, keys, c)
+            k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, channels, c.dim)
+            seen = (keys < c.block_size)[None, :] if c.ragged else None
+            q_sum = softmax.pull_back_queries(
+                q_tile, d_tile, own_lse, own_delta, k_tile, v_tile, seen, q_sum, scale, gain, c
+            )
+        rows.store(dq, entry, channels, c.dim, q_sum * scale)
 
 
 def forward_keys(block_size: int, dim: int) -> int:
@@ -116,6 +146,8 @@ def forward_keys(block_size: int, dim: int) -> int:
 
 
 def backward_keys(block_size: int, k: jax.Array) -> int:
+    if k.dtype == jnp.float32:
+        return block_size
     keys = Tile.for_gradients(k.shape[3], k.dtype).keys
     return keys if block_size % keys == 0 else min(keys, 64, padded(block_size))
 
@@ -125,7 +157,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     """Out `[*box.shape, picks, 1, D]` and its LSE. Only picks are written."""
     shape, dim = (*box.shape, box.picks, cut.number), q.shape[3]
-    tile = Tile.for_queries(min(box.tokens * box.group, 64), dim, q.dtype)
+    tile = Tile.for_queries(min(box.tokens * box.group, 128 if q.dtype == jnp.float32 else 64), dim, q.dtype)
     tile = tile._replace(keys=min(tile.keys, padded(cut.size)))
     results = launch(
         moba_forward,
@@ -154,18 +186,31 @@ def backward(
     targets: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
     """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added."""
-    dim, pieces = k.shape[3], cut.number
-    results = launch(
-        moba_backward,
-        len(lists.runs) * pieces,
-        {**queries._asdict(), "k": k, "v": v, **lists._asdict(), "scales": scale_input(scale), "targets": targets},
-        {"dk": sums[0], "dv": sums[1], "dq": ShapeDtypeStruct((*box.shape, box.picks, pieces, dim), k.dtype)},
-        **sizes(queries.q, k, Tile.for_gradients(dim, k.dtype)._replace(keys=cut.keys)),
-        **weighing(v, Scoring(scale)),
-        box_kv_heads=box.kv_heads,
-        picks=box.picks,
-        pieces=pieces,
-        block_size=cut.size,
-        ragged=cut.ragged,
-    )
-    return results["dq"], results["dk"], results["dv"]
+    dim, (dk, dv) = k.shape[3], sums
+    inputs = {**queries._asdict(), "k": k, "v": v, **lists._asdict(), "scales": scale_input(scale)}
+    dq = ShapeDtypeStruct((*box.shape, box.picks, cut.number, dim), k.dtype)
+
+    def constants(tile: Tile) -> dict[str, Any]:
+        own = {"box_kv_heads": box.kv_heads, "picks": box.picks, "block_size": cut.size}
+        return sizes(queries.q, k, tile) | weighing(v, Scoring(scale)) | own | {"ragged": cut.size % tile.keys != 0}
+
+    def by_keys(keys: int, outputs: dict[str, Any], adds_dk: bool = True, adds_dv: bool = True) -> dict[str, Any]:
+        pieces = Pieces(cut.size, keys).number
+        return launch(
+            moba_backward,
+            len(lists.runs) * pieces,
+            inputs | {"targets": targets},
+            outputs,
+            **constants(Tile.for_gradients(dim, k.dtype)._replace(keys=keys)),
+            pieces=pieces,
+            adds_dk=adds_dk,
+            adds_dv=adds_dv,
+        )
+
+    if k.dtype != jnp.float32:
+        results = by_keys(cut.keys, {"dk": dk, "dv": dv, "dq": dq})
+        return results["dq"], results["dk"], results["dv"]
+    keys = Tile.for_gradients(dim, k.dtype).keys
+    results = by_keys(keys, by_keys(keys, {"dk": dk, "dv": dv, "dq": None}, adds_dv=False), adds_dk=False)
+    tile = Tile.for_dq(box.tokens * box.group, dim, k.dtype)
+    return launch(moba_dq, len(lists.runs), inputs, {"dq": dq}, **constants(tile))["dq"], results["dk"], results["dv"]
