@@ -14,4 +14,5 @@ SUITES = [
     "benchmarks.models",
     "benchmarks.other_shapes",
     "benchmarks.triton_kernels",
+    "benchmarks.float32",
 ]

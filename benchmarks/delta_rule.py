@@ -169,13 +169,14 @@ def _torch(peer: str, mode: str, batch: int, tokens: int, key_heads: int, heads:
     return Script(peer.removesuffix("_kda"), "benchmarks.peers.delta_rule_torch", args, group=mode)
 
 
-def _case(mode: str, shape: tuple[int, ...], decay: str = "mixed", dtype: str = "bfloat16", **fields: Any) -> Case:
-    kind = decay if dtype == "bfloat16" else dtype
-    name, label = (
-        "delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, kind.replace(" ", "_")),
-        "{} × {}, {}/{}, {}".format(*shape, kind),
-    )
-    return Case(name, TABLES[mode], label, **calls(mode, *shape, decay, SIZE, dtype), **fields)
+def _case(mode: str, shape: tuple[int, ...], decay: str = "mixed", **fields: Any) -> Case:
+    name = "delta_rule/{}x{}_{}_{}/{}/{}".format(*shape, mode, decay.replace(" ", "_"))
+    return Case(name, TABLES[mode], "{} × {}, {}/{}, {}".format(*shape, decay), **calls(mode, *shape, decay), **fields)
+
+
+def _beside_peers(mode: str, shape: tuple[int, ...], decay: str = "mixed", more: dict | None = None) -> Case:
+    fla = _torch("fla_kda" if decay == "by channel" else "fla", mode, *shape)
+    return _case(mode, shape, decay, peers={"FLA": fla} | _jla(mode) | (more or {}))
 
 
 def _decode_case(batch: int, dtype: str, **fields: Any) -> Case:
@@ -197,14 +198,15 @@ def _decode_case(batch: int, dtype: str, **fields: Any) -> Case:
 def cases() -> Iterator[Case]:
     for mode in ("forward", "backward"):
         xla = delta_rule_xla.with_normalized_qk
-        peers = {"FlashQLA": _torch("flash_qla", mode, *SHAPES[0]), "FLA": _torch("fla", mode, *SHAPES[0])}
-        yield _case(
-            mode, SHAPES[0], peers=peers | _jla(mode) | {"XLA": xla if mode == "forward" else with_backward(xla)}
-        )
+        more = {
+            "FlashQLA": _torch("flash_qla", mode, *SHAPES[0]),
+            "XLA": xla if mode == "forward" else with_backward(xla),
+        }
+        yield _beside_peers(mode, SHAPES[0], more=more)
         yield _case(mode, SHAPES[0], "slow")
-        yield from (_case(mode, shape, peers=_jla(mode)) for shape in SHAPES[1:])
-    yield _case("forward", (8, 4096, 16, 32), peers=_jla("forward"))
-    yield _case("backward", SHAPES[1], dtype="float32")
+        yield _beside_peers(mode, SHAPES[1])
+        yield from (_case(mode, shape, peers=_jla(mode)) for shape in SHAPES[2:])
+    yield _beside_peers("forward", (8, 4096, 16, 32))
     for batch in DECODE_BATCHES:
         yield _decode_case(batch, "float32", peers={"FLA": _torch("fla", "decode", batch, 1, 16, 32)})
     yield _decode_case(DECODE_BATCHES[0], "bfloat16")
@@ -220,8 +222,7 @@ def cases() -> Iterator[Case]:
             donate={5: 1},
         )
     for mode in ("forward", "backward"):
-        shape = 4, 4096, 16, 16
-        yield _case(mode, shape, "by channel", peers={"FLA": _torch("fla_kda", mode, *shape)} | _jla(mode))
+        yield _beside_peers(mode, (4, 4096, 16, 16), "by channel")
     for ragged in (False, True):
         yield Case(
             name=f"delta_rule/documents_{'ragged' if ragged else 'packed'}",

@@ -1,19 +1,14 @@
 """The Triton kernels, on one of each operation's cases. They are left out without the `triton` extra."""
 
 import dataclasses
-import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import jax.numpy as jnp
-
-import jaxkern
 from benchmarks import delta_rule, moba, paged
 from benchmarks.case import Case, Table
 from jaxkern._common import device
-from jaxkern._common.accuracy import limit
 
 TABLE = Table("Triton kernels", "The kernels for GPUs that are not Hoppers, on the inputs of the tables above.")
 CHOSEN = (
@@ -25,10 +20,6 @@ CHOSEN = (
     "moba/65536_128x7/forward",
     "moba/65536_128x7/backward",
 )
-IN_FLOAT32: dict[str, Any] = {
-    "attention/4096/backward": jaxkern.attention,
-    "moba/16384_128x7/backward": functools.partial(jaxkern.moba_attention, block_size=128, top_k=7),
-}
 
 
 def _as_on_another_gpu(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,16 +38,3 @@ def cases() -> Iterator[Case]:
     for case in (by_name[name] for name in CHOSEN):
         label, run = f"{case.table.title}; {case.label}", _as_on_another_gpu(case.run)
         yield dataclasses.replace(case, name=f"triton/{case.name}", table=TABLE, label=label, run=run, peers={})
-    case = by_name["delta_rule/1x8192_16_32/backward/float32"]
-    run = delta_rule.with_backward(functools.partial(delta_rule.gated_delta_rule, implementation="triton"))
-    label = f"{case.table.title}; {case.label}"
-    yield dataclasses.replace(case, name=f"triton/{case.name}", table=TABLE, label=label, run=run)
-    for name, f in IN_FLOAT32.items():
-        case = by_name[name]
-        run, xla = (
-            functools.partial(moba.run, functools.partial(f, implementation=x), True) for x in ("triton", "xla")
-        )
-        inputs = lambda case=case: tuple(x.astype(jnp.float32) for x in case.inputs())
-        names = {"name": f"triton/{name}/float32", "label": f"{case.table.title}; {case.label}, float32"}
-        bound = limit(jnp.float32, gradient=True)
-        yield dataclasses.replace(case, **names, table=TABLE, inputs=inputs, run=run, peers={"XLA": xla}, limit=bound)
