@@ -97,11 +97,12 @@ def delta_rule_scan_float32(
             upper, lower = _write(q, key_rows, v_tile * (decay * scale), upper * across, lower * across, c)
             upper, lower = _write(k, key_rows, result * -decay, upper, lower, c)
         else:
+            if c.has_out:
+                result = _read(q, key_rows, upper, lower, c) * (decay * scale)
             error = dot(rows.load(solve, own, place, CHUNK), v_tile - read * decay)
             if c.has_errors:
                 rows.store(errors, own, values, c.value_size, error)
             if c.has_out:
-                result = _read(q, key_rows, upper, lower, c) * (decay * scale)
                 result = dot(rows.load(scores, own, place, CHUNK), error, result)
                 rows.store(out, value_rows, values, c.value_size, result)
             upper, lower = _write(k, key_rows, error * write, upper * across, lower * across, c)
