@@ -77,9 +77,9 @@ def choose(
 ) -> dispatch.Choice:
     """`obstacle` stands in the way of both kinds of kernel."""
     dims = inputs.q.shape[-1], (inputs.q if inputs.v is None else inputs.v).shape[-1]
-    mosaic = dispatch.needs_16_bits("q", inputs.q) or obstacle or heads.obstacle(max(dims))
-    triton = [dispatch.triton_dtype_obstacle(inputs.q, max(dims)) or obstacle or triton_support.too_wide(max(dims))]
-    choice = dispatch.choose(operation, implementation, mosaic, triton=triton, float32=inputs.q.dtype == jnp.float32)
+    shared = dispatch.needs_16_bits_or_triton(implementation, inputs.q, max(dims)) or obstacle
+    triton = [shared or triton_support.too_wide(max(dims))]
+    choice = dispatch.choose(operation, implementation, shared or heads.obstacle(max(dims)), triton=triton)
     if padding := heads.padding(choice, *dims, dense=dense):
         dispatch.in_xla(operation, "padding of the heads", padding)
     return choice

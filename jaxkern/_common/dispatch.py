@@ -80,13 +80,19 @@ def needs_16_bits(name: str, x: jax.Array) -> str | None:
     return f"{name} is {x.dtype}, and the kernels take bfloat16 or float16"
 
 
-def triton_dtype_obstacle(q: jax.Array, size: int) -> str | None:
-    """For Triton kernels that also take float32, in heads of `size`. On other cards than Hoppers they spill heavily."""
+def needs_16_bits_or_triton(implementation: Implementation | None, q: jax.Array, size: int) -> str | None:
+    """For an operation whose Triton kernels take float32, in heads of `size`.
+
+    They have to be named, since a float32 call has `jvp` by default. On other cards than Hoppers they spill heavily.
+    """
     if q.dtype != jnp.float32:
         return needs_16_bits("q", q)
-    if device.current().capability == 90 and size <= _FLOAT32_CHANNELS:
+    if implementation == "triton" and device.current().capability == 90 and size <= _FLOAT32_CHANNELS:
         return None
-    return f"q is float32, which the kernels take only on a Hopper GPU, and in heads of up to {_FLOAT32_CHANNELS}"
+    return (
+        "q is float32, which the kernels take only with implementation='triton', on a Hopper GPU, "
+        f"and in heads of up to {_FLOAT32_CHANNELS}"
+    )
 
 
 def choose(
@@ -94,15 +100,14 @@ def choose(
     implementation: Implementation | None,
     *obstacles: str | None,
     triton: Sequence[str | None] | None = None,
-    float32: bool = False,
     why: str | None = None,
 ) -> Choice:
     """Resolves `implementation`. Each obstacle is a reason why the Mosaic kernels cannot take this call, or None.
 
-    `triton` holds the obstacles to the operation's Triton kernels, if it has any. A `float32` call tries those on a
-    Hopper too. `why` is the reason to show, if it was the library and not the caller that named the implementation.
+    `triton` holds the obstacles to the operation's Triton kernels, if it has any. `why` is the reason to show, if it
+    was the library and not the caller that named the implementation.
     """
-    choice = _choose(operation, implementation, obstacles, triton, float32)
+    choice = _choose(operation, implementation, obstacles, triton)
     if (log := _log.get()) is not None:
         log.append(choice)
     if choice.named and (outer := _outer.get()):
@@ -148,7 +153,6 @@ def _choose(
     implementation: Implementation | None,
     mosaic: Sequence[str | None],
     triton: Sequence[str | None] | None,
-    float32: bool,
 ) -> Choice:
     if not isinstance(implementation, str | None) or implementation not in (None, "mosaic", "triton", "xla"):
         raise ValueError(f"implementation is {implementation!r}; it should be 'mosaic', 'triton', 'xla' or None")
@@ -159,11 +163,7 @@ def _choose(
 
     target, named = device.current(), implementation is not None
     suits_triton = not target.is_hopper and (target.capability or 0) >= triton_support.OLDEST_CAPABILITY
-    if triton is not None and float32 and target.is_hopper and not named:
-        only_triton, unable = "q is float32, which only the Triton kernels take", triton_support.obstacle(target)
-        obstacles = [*triton] if any(triton) or not unable else [only_triton, unable]
-        wanted = Choice(operation, "triton", only_triton, named)
-    elif triton is not None and (implementation == "triton" if named else suits_triton):
+    if triton is not None and (implementation == "triton" if named else suits_triton):
         obstacles = [*triton, triton_support.obstacle(target)]
         wanted = Choice(operation, "triton", "it was asked for" if named else f"the device is {target.kind}", named)
     else:

@@ -227,14 +227,13 @@ def _options(
     normalize_qk = checks.flag("normalize_qk", normalize_qk)
     scale = checked_scale(q, scale)
     config = DeltaRuleConfig() if config is None else checks.instance("config", config, DeltaRuleConfig)
-    wide, for_triton = too_wide(q.shape[-1], v.shape[-1]), None
+    obstacles = dispatch.needs_16_bits_or_triton(implementation, q, q.shape[-1]), too_wide(q.shape[-1], v.shape[-1])
+    for_triton = None
     if g.ndim == v.ndim:
         for_triton = "a gate for each channel has no Triton kernel"
         if q.shape[-1] > _MOST_GATED_CHANNELS:
             for_mosaic = f"g has {q.shape[-1]} channels a head, and the kernels take up to {_MOST_GATED_CHANNELS}"
-    mosaic = dispatch.needs_16_bits("q", q), wide, for_mosaic
-    triton = dispatch.triton_dtype_obstacle(q, q.shape[-1]), wide, for_triton
-    choice = dispatch.choose(operation, implementation, *mosaic, triton=triton, float32=q.dtype == jnp.float32)
+    choice = dispatch.choose(operation, implementation, *obstacles, for_mosaic, triton=(*obstacles, for_triton))
     return forms.Options(choice, scale if isinstance(scale, float) else 1.0, normalize_qk, config), *separate(scale)
 
 

@@ -90,30 +90,6 @@ def test_without_a_usable_jax_triton_the_warning_says_what_to_install(on, monkey
         assert dispatch.choose("toy", None, triton=[]).implementation == "xla"
 
 
-def float32_calls(x):
-    gates = x[..., 0]
-    return (
-        jaxkern.gated_delta_rule(x, x, x, gates, gates),
-        jaxkern.attention(x, x, x),
-        jaxkern.moba_attention(x, x, x, block_size=16, top_k=1),
-    )
-
-
-@pytest.mark.triton
-@pytest.mark.parametrize(("card", "chosen"), [("H100", "triton"), ("A100", "xla")])
-def test_float32_takes_the_triton_kernels_on_a_hopper(card, chosen):
-    steps = jaxkern.explain(float32_calls, np.ones((1, 64, 1, 16), "f4"), device=card).steps
-    assert [step.implementation for step in steps if step.part is None] == [chosen] * 3
-
-
-def test_float32_without_the_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(triton_support, "missing", lambda: "install the extra")
-    steps = jaxkern.explain(float32_calls, np.ones((1, 64, 1, 16), "f4"), device="H100").fallbacks
-    assert [step.reason for step in steps] == [
-        "q is float32, which only the Triton kernels take; install the extra"
-    ] * 3
-
-
 def test_arrays_on_the_cpu_of_a_gpu_machine_take_the_xla_form(on):
     on(H100)
     x, w = jax.device_put((X, W), jax.devices("cpu")[0])

@@ -68,7 +68,7 @@ def test_ragged(change, error, message):
 @pytest.mark.parametrize(
     ("x", "reason"),
     [
-        (inputs(sizes=(256, 64), dtype="float32"), "q is float32"),
+        (inputs(dtype="float32"), "q is float32"),
         (inputs(sizes=(320, 64)), "a key head has 320 channels"),
         (inputs(sizes=(64, 520)), "a value head has 520 channels"),
     ],

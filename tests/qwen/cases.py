@@ -32,7 +32,7 @@ KERNEL_SIZES = qwen.PRESETS["Qwen3.5-35B-A3B"] | {
     "shared_expert_intermediate_size": 256,
 }
 
-float32 = pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning")  # Most steps take XLA on a GPU too.
+float32 = pytest.mark.filterwarnings("ignore::jaxkern.FallbackWarning")  # It takes the XLA form on a GPU too.
 logits = jax.jit(qwen.logits, static_argnames="implementation")
 loss_and_gradients = jax.jit(jax.value_and_grad(qwen.loss), static_argnames=("implementation", "recompute"))
 
