@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxkern
 from jaxkern import Projection
 from jaxkern._common.dispatch import Implementation
+from jaxkern._weights.projection import swiglu
 from jaxkern._weights.prologue import Prologue
 from jaxkern.qwen import sharding
 from jaxkern.qwen.config import Config
@@ -83,6 +85,24 @@ def feed_forward(config: Config, layer: Layer, x: Array, implementation: Impleme
     routed = jaxkern.routed_experts(h, chosen, weights, *stacks, implementation=implementation)
     shared = Projection(w.shared.down_proj).shared_expert(x, routed, gate)
     return jaxkern.fused_projections(inner, [shared], implementation=implementation)[0][0]
+
+
+def feed_forward_for_gradients(config: Config, layer: Layer, x: Array, implementation: Implementation | None) -> Array:
+    """`feed_forward`, whose backward pass keeps the gate and up products of a dense bfloat16 MLP, and joins them again.
+
+    A gate/up `Projection` would keep their join, which is half the memory, and do both products again.
+    """
+    w = layer.mlp
+    if not (isinstance(w, MLP) and is_dense(w.gate_proj) and is_dense(w.up_proj) and x.dtype == jnp.bfloat16):
+        return feed_forward(config, layer, x, implementation)
+    implementation = mosaic_or_xla(implementation)
+
+    @jax.checkpoint
+    def finish(x: Array, gate: Array, up: Array, down: Matrix) -> Array:
+        inner = swiglu(gate.astype(wide(x)), up.astype(wide(x))).astype(x.dtype)
+        return _add_product(x, inner, down, implementation)
+
+    return finish(x, *_project_norm(config, x, layer.mlp_norm, [w.gate_proj, w.up_proj], implementation), w.down_proj)
 
 
 def _top_k(scores: Array, k: int) -> tuple[Array, Array]:

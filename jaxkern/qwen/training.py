@@ -11,14 +11,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import jaxkern
-from jaxkern._common import checks, promotion
+from jaxkern._common import checks, device, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
-from jaxkern.qwen import layers, sharding
+from jaxkern._common.layout import Layout
+from jaxkern.qwen import layers, mosaic_loss, sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import Attention, Layer, Matrix, Model, is_dense
 
 # The loss takes the tokens in at least `MIN_PIECES` pieces, each of at most `MAX_LOGITS` logits on a device.
+# The kernel writes 16 bits for each in place of 32, so its pieces are twice as long.
 MIN_PIECES, MAX_LOGITS = 8, 2**28
+_PIECE = Layout({"head": ". .", "h": "B .", "targets": "B"}, ("", ". .", "B ."))
 
 
 @promotion.standard
@@ -68,8 +71,10 @@ def loss(
     wanted = wanted if ids is None else jnp.where(ids < 0, -1, wanted)
 
     length, rows = shapes["T"], math.prod(sharding.local_shape(h)[:-2])
-    size = max(1, min(length // MIN_PIECES, MAX_LOGITS // max(1, rows * model.config.vocab_size)))
-    total = _summed_loss(implementation, head, _pieces(h, -2, size, 0), _pieces(wanted, -1, size, -1))
+    choice = _choose(implementation, head, h)
+    size = min(length // MIN_PIECES, MAX_LOGITS // max(1, rows * model.config.vocab_size))
+    size = max(1, size if choice is None else 2 * size)
+    total = _summed_loss(implementation, choice, head, _pieces(h, -2, size, 0), _pieces(wanted, -1, size, -1))
     return total / jnp.maximum(jnp.sum(wanted >= 0), 1).astype(total.dtype)
 
 
@@ -103,7 +108,7 @@ def run_layer(
         x, _ = layers.attention(config, layer.mixer, x, positions, attend, implementation)
     else:
         x, _ = jaxkern.gated_delta_net(layer.mixer, x, segment_ids=ids, implementation=implementation)
-    return layers.feed_forward(config, layer, x, implementation)
+    return layers.feed_forward_for_gradients(config, layer, x, implementation)
 
 
 def _pieces(x: Array, axis: int, size: int, fill: int) -> Array:
@@ -120,8 +125,30 @@ def _cross_entropy(scores: Array, targets: Array) -> Array:
     return jnp.where(targets < 0, 0, jax.nn.logsumexp(scores, -1) - picked).sum()
 
 
-def _piece_gradients(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> tuple:
+def _choose(implementation: Implementation | None, head: Matrix, h: Array) -> dispatch.Choice | None:
+    """The kernel, or None where the loss is `fused_projections` and XLA's softmax."""
+    on_one_device = all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves((head, h)))
+    suits = is_dense(head) and on_one_device and h.size and mosaic_loss.fits(head, h)
+    if not suits or implementation not in (None, "mosaic") or not device.current().is_hopper:
+        return None
+    return dispatch.choose("qwen.loss", implementation)
+
+
+def _piece_loss(
+    implementation: Implementation | None, choice: dispatch.Choice | None, head: Matrix, h: Array, targets: Array
+) -> Array:
+    if choice is None:
+        return _cross_entropy(layers.unembed(head, h, implementation), targets)
+    return _piece_gradients(implementation, choice, head, h, targets)[0]
+
+
+def _piece_gradients(
+    implementation: Implementation | None, choice: dispatch.Choice | None, head: Matrix, h: Array, targets: Array
+) -> tuple:
     """A piece's loss, and its gradients for `head` and `h`."""
+    if choice is not None:
+        kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _PIECE, name=choice.operation)
+        return dispatch.run(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
     scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
     d_head, d_h = pull_back(d_scores)
@@ -131,14 +158,16 @@ def _piece_gradients(implementation: Implementation | None, head: Matrix, h: Arr
     return value, d_head, d_h
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _summed_loss(implementation: Implementation | None, head: Matrix, h: Array, targets: Array) -> Array:
-    return lax.map(lambda x: _cross_entropy(layers.unembed(head, x[0], implementation), x[1]), (h, targets)).sum()
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _summed_loss(
+    implementation: Implementation | None, choice: dispatch.Choice | None, head: Matrix, h: Array, targets: Array
+) -> Array:
+    return lax.map(lambda piece: _piece_loss(implementation, choice, head, *piece), (h, targets)).sum()
 
 
 @_summed_loss.defjvp
 @promotion.standard
-def _(implementation: Implementation | None, primals: tuple, tangents: tuple) -> tuple:
+def _(implementation: Implementation | None, choice: dispatch.Choice | None, primals: tuple, tangents: tuple) -> tuple:
     """Takes each piece's gradients while its logits are there, so that none is computed twice.
 
     The head's gradient is summed over the pieces in float32. A scan's own derivative would sum it in the head's dtype.
@@ -147,7 +176,7 @@ def _(implementation: Implementation | None, primals: tuple, tangents: tuple) ->
     floats = lambda tree: [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
 
     def add(sums: list[Array], piece: tuple) -> tuple[list[Array], tuple]:
-        value, d_head, d_h = _piece_gradients(implementation, head, *piece)
+        value, d_head, d_h = _piece_gradients(implementation, choice, head, *piece)
         return [total + d.astype(total.dtype) for total, d in zip(sums, floats(d_head), strict=True)], (value, d_h)
 
     zeros = [jnp.zeros_like(x, layers.wide(h)) for x in floats(head)]
