@@ -189,12 +189,20 @@ def gated_norm(choice: Choice, eps: float, gate: str, out: Array, z: Array, weig
     def form(*args: Array) -> tuple[Array]:
         return (xla.gated_norm(*args, eps, gate),)
 
-    def kernel(out: Array, z: Array, weight: Array) -> tuple[Array]:
+    def forward(out: Array, z: Array, weight: Array, keep: bool) -> tuple[Array]:
         if dispatch.falls_back(choice.operation, "gated norm", mosaic_output.gated_norm_obstacle(weight)):
             return form(out, z, weight)
         return (mosaic_output.gated_norm(out, z, weight, eps, gate),)
 
-    return _either(choice, "gated norm", kernel, form, _GATED_NORM, out, z, weight)[0]
+    def backward(out: Array, z: Array, weight: Array, dy: Array) -> tuple:
+        if dispatch.falls_back(choice.operation, "gated norm", mosaic_output.gated_norm_obstacle(weight)):
+            return jax.vjp(form, out, z, weight)[1]((dy,))
+        return mosaic_output.gated_norm_gradients(out, z, weight, dy, eps, gate)
+
+    kernels = functools.partial(
+        transforms.kernel_with_vjp, forward, backward, _GATED_NORM, name=GATED_DELTA_NET_RESIDUALS
+    )
+    return dispatch.run(choice, kernels, functools.partial(transforms.portable, form, _GATED_NORM), out, z, weight)[0]
 
 
 def add_live(choice: Choice, product: Array, x: Array, live: Array) -> Array:

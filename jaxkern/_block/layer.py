@@ -25,6 +25,7 @@ from jaxkern._weights.mosaic import staging
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
+_JOINED_ROWS = 1024
 _SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",), weights=("out_proj",))
 _SHARDED_LORA_OUT = Layout(
     {**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."},
@@ -58,15 +59,25 @@ def convolutions(tree: Params | State) -> Parts:
     return tree.q_conv, tree.k_conv, tree.v_conv
 
 
+def _gate_weights(params: Params, x: Array) -> list[AnyWeight]:
+    """`a_proj` and `b_proj`. With many rows each product is a pass over `x`, so dense ones are joined."""
+    a, b = params.a_proj, params.b_proj
+    if isinstance(a, Array) and isinstance(b, Array) and a.dtype == b.dtype:
+        if math.prod(x.shape[:-1]) >= _JOINED_ROWS and all(jax.typeof(y).sharding.mesh.empty for y in (x, a, b)):
+            return [jnp.concatenate([a, b])]
+    return [a, b]
+
+
 def _project(
     options: Options, params: Params, x: Array, norm: Array | None = None
 ) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
     """Z, and the arguments that the convolution and the gates start with."""
-    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
+    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in _gate_weights(params, x)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
-    *flat, a, b = fused_projections(
+    results = fused_projections(
         x, [*weights, *gates], input_norm=norm, eps=params.eps, implementation=options.projections
     )
+    flat, (a, b) = results[:4], results[4:] if len(gates) == 2 else jnp.split(results[4], 2, axis=-1)
     taps = convolutions(params)
     *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
     return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
@@ -149,7 +160,8 @@ def dense(
     normed = x if live is None else only(live, x)
     if params.input_norm is not None:
         forms.no_kernel(options.mixing, "input norm")
-        normed = xla.rms_norm(normed, params.input_norm, params.eps).astype(x.dtype)
+        # If the gradient kept the mean square, XLA would make the norm in three launches.
+        normed = jax.checkpoint(lambda *a: xla.rms_norm(*a, params.eps).astype(x.dtype))(normed, params.input_norm)
     z, inputs = _project(options, params, normed)
     history, last = None if state is None else convolutions(state), None
     if axis_name is not None:

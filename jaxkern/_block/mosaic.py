@@ -155,14 +155,17 @@ def _convolve_gradients(refs: Refs, row: Array, piece: Array, tile: Array) -> No
     channels = _channels(tile, _tile(size))
     taps = [_wide(_load(refs.taps.at[i, channels])) for i in range(width)]
 
-    def fetch(token: Array) -> tuple[Array, Array, Array]:
-        at = jnp.clip(token, 0, tokens - 1)
-        continues = token > 0 if refs.starts is None else (token > 0) & (refs.starts[row, at] == 0)
-        return _load(refs.x.at[row, at, channels]), _load(refs.dout.at[row, at, channels]), continues
+    def fetch(n: Array | int) -> list[tuple[Array, Array, Array | None]]:
+        """A group's inputs, which are on their way while the group before it is worked on."""
+        ats = [jnp.clip(piece * BACK_PIECE + n * BACK_GROUP + i, 0, tokens - 1) for i in range(BACK_GROUP)]
+        begins = lambda at: None if refs.starts is None else refs.starts[row, at]
+        return [(_load(refs.x.at[row, at, channels]), _load(refs.dout.at[row, at, channels]), begins(at)) for at in ats]
 
     def group(n: Array, carry: tuple) -> tuple:
-        (history, pending, dtaps, depth), first = carry, piece * BACK_PIECE + n * BACK_GROUP
-        for i, (x, dout, continues) in enumerate([fetch(first + i) for i in range(BACK_GROUP)]):
+        (history, pending, dtaps, depth, fetched), first = carry, piece * BACK_PIECE + n * BACK_GROUP
+        ahead = fetch(n + 1)
+        for i, (x, dout, begins) in enumerate(fetched):
+            continues = first + i > 0 if begins is None else (first + i > 0) & (begins == 0)
             depth = jnp.where(continues, depth + 1, 0)  # How many tokens of its document come before it.
             window = [*(_wide(old, continues) for old in history), _wide(x)]
             y, sigmoid = _sum_and_sigmoid(window, taps)
@@ -172,15 +175,16 @@ def _convolve_gradients(refs: Refs, row: Array, piece: Array, tile: Array) -> No
             history, pending, oldest = window[1:], [*pending, dy * taps[-1]], first + i - (width - 1)
             store = functools.partial(refs.dx.__setitem__, (row, oldest, channels), done.astype(refs.dx.dtype))
             pl.when((n >= 0) & (oldest >= 0) & (oldest < tokens))(store)
-        return history, pending, [_wide(total, n >= 0) for total in dtaps], depth
+        return history, pending, [_wide(total, n >= 0) for total in dtaps], depth, ahead
 
     # The groups before the block's own only fill `history` and `pending`.
     zero = plgpu.layout_cast(jnp.zeros(_tile(size), jnp.float32), _layout(_tile(size)))
     groups = jnp.minimum(
         BACK_PIECE // BACK_GROUP, pl.cdiv(tokens + width - 1, BACK_GROUP) - piece * (BACK_PIECE // BACK_GROUP)
     )
-    start = ([zero] * (width - 1), [zero] * (width - 1), [zero] * width, jnp.int32(0))
-    for i, total in enumerate(lax.fori_loop(-pl.cdiv(2 * (width - 1), BACK_GROUP), groups, group, start)[2]):
+    earliest = -pl.cdiv(2 * (width - 1), BACK_GROUP)
+    start = ([zero] * (width - 1), [zero] * (width - 1), [zero] * width, jnp.int32(0), fetch(earliest))
+    for i, total in enumerate(lax.fori_loop(earliest, groups, group, start)[2]):
         refs.dtaps[row, piece, i, channels] = total
 
 

@@ -1,4 +1,4 @@
-"""The block's kernels after the delta rule: the gated norm, and the zeros for padding.
+"""The block's kernels after the delta rule: the gated norm, its gradients, and the zeros for padding.
 
     y = out·rsqrt(mean(out²) + eps)·weight·gate(z)        gate(z) = z·sigmoid(z), or sigmoid(z)
 
@@ -22,6 +22,7 @@ from jaxkern._gpu.launch import Refs
 
 WIDTH = 8  # Adjacent channels in a thread.
 HEADS = 2  # For each subwarp.
+TURNS = 8  # Of `HEADS` each, over which a subwarp sums the weight's gradient.
 CLEARED = 16  # Tokens for a block of `clear`.
 
 
@@ -31,6 +32,13 @@ def gated_norm_obstacle(weight: Array) -> str | None:
     if len(weight) % WIDTH or len(weight) > WIDTH * lanes.WARP:
         return f"V is {len(weight)}, and the kernel needs a multiple of {WIDTH} up to {WIDTH * lanes.WARP}"
     return None
+
+
+def _head_sum(x: Array, subwarp: int) -> Array:
+    total = functools.reduce(jnp.add, lanes.columns(x))
+    for level in range(subwarp.bit_length() - 1):
+        total += warps.shuffle_xor(total, 1 << level)
+    return total
 
 
 def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:
@@ -54,10 +62,7 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Ar
         )
         for (at, on), words in zip(places, loaded, strict=True):
             x, logit = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
-            squares = functools.reduce(jnp.add, lanes.columns(x * x))
-            for level in range(subwarp.bit_length() - 1):
-                squares += warps.shuffle_xor(squares, 1 << level)
-            norm = lanes.stack([lax.rsqrt(squares * (1 / size) + eps)] * WIDTH)
+            norm = lanes.stack([lax.rsqrt(_head_sum(x * x, subwarp) * (1 / size) + eps)] * WIDTH)
             root = lax.rsqrt(1 + jnp.exp(-logit))  # Of the sigmoid: a division takes a subroutine.
             gated = (logit * root if gate == "silu" else root) * root
             lane_floats.store(refs.y, at, lanes.columns(x * norm * scale * gated), on)
@@ -71,6 +76,59 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Ar
         chained=True,
     )
     return results["y"].reshape(out.shape)
+
+
+def gated_norm_gradients(
+    out: Array, z: Array, weight: Array, dy: Array, eps: float, gate: str
+) -> tuple[Array, Array, Array]:
+    """Those of `out`, `z` and `weight`. Each subwarp writes its own sum for the last, and XLA adds them."""
+    size = len(weight)
+    rows, subwarp = out.size // size, pl.next_power_of_2(size // WIDTH)
+    subwarps = lanes.THREADS // subwarp
+    turns = min(TURNS, pl.cdiv(rows, HEADS * subwarps))
+    blocks = pl.cdiv(rows, turns * HEADS * subwarps)
+
+    def body(refs: Refs, block: Array) -> None:
+        thread = lanes.thread_ids()
+        channel, own = (thread & subwarp - 1) * WIDTH, thread >> subwarp.bit_length() - 1
+        scale = lanes.stack(
+            lane_floats.load(refs.weight, (channel, lanes.full(0, jnp.int32), 0), WIDTH, channel < size)
+        )
+
+        def one_turn(turn: Array, dweight: Array) -> Array:
+            heads = [((block * turns + turn) * HEADS + n) * subwarps + own for n in range(HEADS)]
+            places = [((head, channel, 0), (head < rows) & (channel < size)) for head in heads]
+            sources = refs.out, refs.z, refs.dy
+            loaded = [[lane_floats.load_words(ref, at, WIDTH, on) for ref in sources] for at, on in places]
+            for head, (at, on), words in zip(heads, places, loaded, strict=True):
+                x, logit, dy = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
+                norm = lax.rsqrt(_head_sum(x * x, subwarp) * (1 / size) + eps)
+                norm = lanes.stack([jnp.where(head < rows, norm, 0.0)] * WIDTH)  # Past the end, `eps` may be all.
+                root = lax.rsqrt(1 + jnp.exp(-logit))
+                unit, sigmoid = x * norm, root * root
+                gated, slope = sigmoid, sigmoid * (1 - sigmoid)
+                if gate == "silu":
+                    gated, slope = logit * sigmoid, sigmoid + logit * slope
+                dunit = dy * gated * scale
+                along = lanes.stack([_head_sum(dunit * unit, subwarp) * (1 / size)] * WIDTH)
+                lane_floats.store(refs.dout, at, lanes.columns((dunit - unit * along) * norm), on)
+                lane_floats.store(refs.dz, at, lanes.columns(dy * unit * scale * slope), on)
+                dweight += dy * gated * unit
+            return dweight
+
+        sums = lanes.columns(lax.fori_loop(0, turns, one_turn, lanes.full(0, jnp.float32, WIDTH)))
+        for n in range(0, WIDTH, 4):
+            lane_floats.store(refs.dweight, (block * subwarps + own, channel, n), sums[n : n + 4], channel < size)
+
+    flat = jax.ShapeDtypeStruct((rows, size), out.dtype)
+    results = launch.launch(
+        "block_gated_norm_gradients",
+        body,
+        grid=(blocks,),
+        inputs={name: x.reshape(rows, size) for name, x in (("out", out), ("z", z), ("dy", dy))} | {"weight": weight},
+        outputs={"dout": flat, "dz": flat, "dweight": jax.ShapeDtypeStruct((blocks * subwarps, size), jnp.float32)},
+    )
+    return results["dout"].reshape(out.shape), results["dz"].reshape(out.shape), results["dweight"].sum(0)
 
 
 def clear(y: Array, live: Array) -> Array:

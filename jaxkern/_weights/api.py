@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout, auto_devices
 from jaxkern._gpu import lane_floats
-from jaxkern._weights import compound, xla
+from jaxkern._weights import compound, dense_product, xla
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.lora import AnyWeight, LoraWeight
@@ -250,6 +250,15 @@ def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weig
     return xla.multiply(x, projection, weight, unpack.unpack)
 
 
+def _project_many(operation: str, x: jax.Array, projection: Projection) -> list[jax.Array]:
+    """One projection of many rows."""
+    if dense_product.suits_gated(x, projection):
+        return [dense_product.gated(x, projection.weight, projection.up)]
+    if projection.epilogue or projection.up is not None:
+        dispatch.in_xla(operation, "epilogue", "with many rows, only a large dense gate/up pair has it in a kernel")
+    return xla.project(x, [projection], functools.partial(_multiply, operation))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
     choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, prologue: Prologue, projections: list[Projection]
@@ -257,14 +266,12 @@ def _run(
     layout, eps = _layout(x, projections), prologue.eps
     rebuild = functools.partial(_rebuild, [(len(weights_of(p)), p.dtype, p.epilogue) for p in projections])
 
-    def portable(x: jax.Array, norm: Any, gate: Any, *parts: Any, **options: Any) -> tuple:
-        return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts), **options))
+    def portable(x: jax.Array, norm: Any, gate: Any, *parts: Any) -> tuple:
+        return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts)))
 
     def forward(x: jax.Array, norm: Any, gate: Any, *parts: Any, keep: bool) -> tuple:
         routed, first = [(p, route.has_few_rows(x, p, config)) for p in rebuild(parts)], Prologue(norm, gate, eps)
-        multiply = functools.partial(_multiply, choice.operation)
-        if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
-            dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
+        many = functools.partial(_project_many, choice.operation)
         few = [p for p, is_few in routed if is_few]
         obstacle = "only the kernel for few rows has them" if len(few) < len(routed) else None
         if obstacle := obstacle or staging.obstacle(x, first, config):
@@ -273,7 +280,7 @@ def _run(
         return tuple(
             result
             for p, is_few in routed
-            for result in (itertools.islice(fused, result_count(p)) if is_few else xla.project(x, [p], multiply))
+            for result in (itertools.islice(fused, result_count(p)) if is_few else many(x, p))
         )
 
     def backward(x: jax.Array, norm: Any, gate: Any, *rest: Any) -> tuple:
@@ -290,8 +297,12 @@ def _run(
         dense = [
             unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
         ]
-        again = functools.partial(portable, multiply=xla.multiply)
-        dx, dnorm, dgate, *gradients = jax.vjp(again, x, norm, gate, *dense)[1](cotangents)
+        # A lone product has none to be merged with. Without the barrier, `dx` does not wait for the changed `x`.
+        multiply = functools.partial(xla.multiply, apart=sum(len(weights_of(p)) for p in projections) > 1)
+        project = lambda x, *parts: tuple(xla.project(x, rebuild(parts), multiply))
+        changed, pull_back = Prologue(norm, gate, eps).vjp(x)
+        dchanged, *gradients = jax.vjp(project, changed, *dense)[1](cotangents)
+        dx, dnorm, dgate = pull_back(dchanged)
         return dx, dnorm, dgate, *(d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
 
     return dispatch.run(

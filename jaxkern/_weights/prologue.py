@@ -1,6 +1,7 @@
 """What `fused_projections` does to `x` before it multiplies: an RMS norm, a gate, or both."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,3 +32,9 @@ class Prologue:
         if self.gate is not None:
             y = y * jax.nn.sigmoid(self.gate.astype(y.dtype))
         return y.astype(x.dtype)
+
+    def vjp(self, x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], tuple]]:
+        """`apply(x)`, and the function from its cotangent to those of `x`, `norm` and `gate`."""
+        changed, pull_back = jax.vjp(lambda x, *own: Prologue(*own, eps=self.eps).apply(x), x, self.norm, self.gate)
+        # XLA makes a norm in one launch, but in three if it sees that the gradient has the same mean square.
+        return changed if self.norm is None else self.apply(lax.optimization_barrier((x, self.norm))[0]), pull_back

@@ -62,11 +62,13 @@ def _stored_dtype(projection: Projection, x: jax.Array) -> DTypeLike:
     return x.dtype if narrow else product_dtype(projection, x.dtype)
 
 
-def multiply(x: jax.Array, projection: Projection, weight: Weight, unpack: Unpack = dequantize) -> jax.Array:
+def multiply(
+    x: jax.Array, projection: Projection, weight: Weight, unpack: Unpack = dequantize, *, apart: bool = True
+) -> jax.Array:
     """`x @ weight.T`, for one of a projection's weights."""
     matrix = unpack(weight, x.dtype) if isinstance(weight, QuantizedWeight) else weight.astype(x.dtype)
-    # XLA merges products that share an operand, and the merged one may round differently.
-    x, matrix = lax.optimization_barrier((x, matrix))
+    if apart:  # XLA merges products that share an operand, and the merged one may round differently.
+        x, matrix = lax.optimization_barrier((x, matrix))
     return times(x, matrix, _stored_dtype(projection, x))
 
 

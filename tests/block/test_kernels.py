@@ -60,6 +60,24 @@ def test_gated_norm(kernels, heads, size, dtype, weight_dtype, gate):
     assert_close(list(np.asarray(got)[0, 0]), list(np.asarray(want)[0, 0]), limit(out.dtype))  # Head by head.
 
 
+@pytest.mark.parametrize(
+    ("heads", "size", "dtype", "gate", "eps"),
+    [
+        (19, 128, "bfloat16", "silu", 0.0),
+        pytest.param(3, 96, "float16", "sigmoid", 1e-2, marks=pytest.mark.slow),
+        on_gpu(3000, 8, "bfloat16", "sigmoid", 1e-2),
+        on_gpu(999, 256, "bfloat16", "silu", 1e-6),
+    ],
+)
+def test_gated_norm_gradients(kernels, heads, size, dtype, gate, eps):
+    out, z, dy = (cases.normal(seed, (1, 1, heads, size), jnp.dtype(dtype)) for seed in range(3))
+    z[0, 0, 1, :2] = -1e4, 100
+    weight = cases.normal(3, size)
+    got = jax.jit(functools.partial(mosaic_output.gated_norm_gradients, eps=eps, gate=gate))(out, z, weight, dy)
+    want = jax.vjp(lambda *args: xla.gated_norm(*args, eps, gate), *upcast((out, z, weight)))[1](upcast(dy))
+    assert_close(got, want, limit(out.dtype))
+
+
 @pytest.mark.parametrize("hidden", [384, on_gpu(2048)])
 def test_the_residual_and_its_gradient_leave_out_padding(kernels, hidden):
     product, x = (cases.normal(seed, (2, 9, hidden), jnp.bfloat16) for seed in range(2))
