@@ -62,10 +62,10 @@ def convolutions(tree: Params | State) -> Parts:
 def _gate_weights(params: Params, x: Array) -> list[AnyWeight]:
     """`a_proj` and `b_proj`. With many rows each product is a pass over `x`, so dense ones are joined."""
     a, b = params.a_proj, params.b_proj
-    if isinstance(a, Array) and isinstance(b, Array) and a.dtype == b.dtype:
-        if math.prod(x.shape[:-1]) >= _JOINED_ROWS and all(jax.typeof(y).sharding.mesh.empty for y in (x, a, b)):
-            return [jnp.concatenate([a, b])]
-    return [a, b]
+    if math.prod(x.shape[:-1]) < _JOINED_ROWS or not (isinstance(a, Array) and isinstance(b, Array)):
+        return [a, b]
+    is_whole = all(jax.typeof(y).sharding.mesh.empty for y in (x, a, b))
+    return [jnp.concatenate([a.astype(x.dtype), b.astype(x.dtype)])] if is_whole else [a, b]
 
 
 def _project(
@@ -160,8 +160,7 @@ def dense(
     normed = x if live is None else only(live, x)
     if params.input_norm is not None:
         forms.no_kernel(options.mixing, "input norm")
-        # If the gradient kept the mean square, XLA would make the norm in three launches.
-        normed = jax.checkpoint(lambda *a: xla.rms_norm(*a, params.eps).astype(x.dtype))(normed, params.input_norm)
+        normed = xla.rms_norm(normed, params.input_norm, params.eps).astype(x.dtype)
     z, inputs = _project(options, params, normed)
     history, last = None if state is None else convolutions(state), None
     if axis_name is not None:

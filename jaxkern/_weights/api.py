@@ -253,7 +253,7 @@ def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weig
 def _project_many(operation: str, x: jax.Array, projection: Projection) -> list[jax.Array]:
     """One projection of many rows."""
     if dense_product.suits_gated(x, projection):
-        return [dense_product.gated(x, projection.weight, projection.up)]
+        return dense_product.gated(x, projection.weight, projection.up)
     if projection.epilogue or projection.up is not None:
         dispatch.in_xla(operation, "epilogue", "with many rows, only a large dense gate/up pair has it in a kernel")
     return xla.project(x, [projection], functools.partial(_multiply, operation))

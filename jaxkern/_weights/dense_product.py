@@ -6,12 +6,15 @@ hold. Several weights share the 256 equally.
 1. The producer warpgroup copies 64 columns of x and of the weights to each stage. What overhangs them arrives as zeros.
 2. Each of two consumers multiplies 64 of the rows, with both operands in shared memory.
 3. Its epilogue writes 64 × 64 tiles by TMA, each beside the work on the next, while the producer refills the stages.
+
+An epilogue may read two arrays of the result's shape. Their tiles follow the weights' through the same stages.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,7 +33,7 @@ from jaxkern._gpu.sm90.wgmma import Pending, Tile
 from jaxkern._weights.projection import Projection
 
 CONSUMERS, SUMS, STAGES = 2, 256, 4
-ROWS = CONSUMERS * tiles.SIZE
+ROWS, PARTS = CONSUMERS * tiles.SIZE, SUMS // tiles.SIZE
 STAGED = 2  # Tiles on their way out of a consumer.
 BAND = 16  # Tiles of rows that are worked on together, so that they and the weights' tiles stay in L2.
 MIN_WAVES = 8
@@ -43,11 +46,12 @@ class Place:
     rows: Any
     across: Array
     first: Array
-    staged: Ref
+    load: Callable[[int], list[Array]]  # The `n`th 64 outputs of the arrays `beside`. Each is taken once, in order.
+    buffers: Iterator[Ref]
 
     def store(self, target: Ref, n: int, values: Array) -> None:
-        """Starts to write the `n`th 64 outputs, less what overhangs `target`. They come in order, in an even number."""
-        buffer = self.staged.at[n % STAGED]
+        """Starts to write the `n`th 64 outputs, less what overhangs `target`. A tile has a multiple of `STAGED`."""
+        buffer = next(self.buffers)
         plgpu.wait_smem_to_gmem(STAGED - 1, wait_read_only=True)
         roles.synchronize()
         tiles.store(buffer, values)
@@ -76,9 +80,14 @@ def multiply(
     weights: Sequence[Array],
     inputs: dict[str, Any],
     outputs: dict[str, Any],
+    *,
     wanted: Array | None = None,
+    beside: tuple[Array, Array] | None = None,
 ) -> dict[str, Array]:
-    """Launches the product. `inputs` and `outputs` are the epilogue's. Where `wanted` is false, it does nothing."""
+    """Launches the product. `inputs` and `outputs` are the epilogue's. Where `wanted` is false, it does nothing.
+
+    `beside` goes with a single weight, since a stage always takes the same number of copies.
+    """
     down, across = grid(x, weights)
     workers, width = min(down * across, device.sm_count()), SUMS // len(weights)
 
@@ -100,7 +109,7 @@ def multiply(
         name,
         body,
         grid=(workers,),
-        inputs={"x": x, "weights": tuple(weights), "wanted": flag, **inputs},
+        inputs={"x": x, "weights": tuple(weights), "wanted": flag, "beside": beside, **inputs},
         outputs=outputs,
         scratch={
             "ring": Ring.allocate(stage, STAGES, copies=1 + len(weights), consumers=CONSUMERS),
@@ -110,50 +119,73 @@ def multiply(
     )
 
 
+def _steps(refs: Refs) -> tuple[int, int]:
+    """The stages that a tile's product takes, and that the tile takes in all."""
+    steps = pl.cdiv(refs.x.shape[1], tiles.SIZE)
+    return steps, steps + (0 if refs.beside is None else PARTS)
+
+
 def _produce(refs: Refs, turns: Array, corner: Callable, width: int) -> None:
-    ring, steps = refs.ring, pl.cdiv(refs.x.shape[1], tiles.SIZE)
+    ring, (steps, items) = refs.ring, _steps(refs)
 
     @pl.loop(0, turns)
     def _(turn: Array) -> None:
         row, across = corner(turn)
+        rows, outputs = pl.ds(row, ROWS), pl.ds(across * width, width)
 
         @pl.loop(0, steps)
         def _(step: Array) -> None:
-            stage, columns = ring.reserve(turn * steps + step), pl.ds(step * tiles.SIZE, tiles.SIZE)
+            stage, columns = ring.reserve(turn * items + step), pl.ds(step * tiles.SIZE, tiles.SIZE)
             (xs, ws), full = ring.at(stage), ring.full.at[stage]
-            plgpu.copy_gmem_to_smem(refs.x.at[pl.ds(row, ROWS), columns], xs, full)
+            plgpu.copy_gmem_to_smem(refs.x.at[rows, columns], xs, full)
             for n, weight in enumerate(refs.weights):
-                source = weight.at[pl.ds(across * width, width), columns]
-                plgpu.copy_gmem_to_smem(source, ws.at[pl.ds(n * width, width)], full)
+                plgpu.copy_gmem_to_smem(weight.at[outputs, columns], ws.at[pl.ds(n * width, width)], full)
 
-    ring.drain(turns * steps)
+        if refs.beside is not None:
+
+            @pl.loop(0, PARTS)
+            def _(part: Array) -> None:
+                stage = ring.reserve(turn * items + steps + part)
+                for n, array in enumerate(refs.beside):
+                    source = array.at[rows, pl.ds(across * width + part * tiles.SIZE, tiles.SIZE)]
+                    plgpu.copy_gmem_to_smem(source, ring.at(stage)[1].at[pl.ds(n * ROWS, ROWS)], ring.full.at[stage])
+
+    ring.drain(turns * items)
 
 
 def _consume(refs: Refs, turns: Array, corner: Callable, width: int, epilogue: Epilogue, consumer: Array) -> None:
-    ring, steps = refs.ring, pl.cdiv(refs.x.shape[1], tiles.SIZE)
-    own = pl.multiple_of(consumer * tiles.SIZE, tiles.SIZE)
+    ring, (steps, items) = refs.ring, _steps(refs)
+    own = lambda first: pl.ds(pl.multiple_of(first + consumer * tiles.SIZE, tiles.SIZE), tiles.SIZE)
 
     @pl.loop(0, turns)
     def _(turn: Array) -> None:
-        row, across = corner(turn)
-        finish = epilogue(refs, Place(pl.ds(row + own, tiles.SIZE), across, across * width, refs.staged.at[consumer]))
+        (row, across), first = corner(turn), turn * items
+
+        def load(part: int) -> list[Array]:
+            _, both = ring.at(ring.wait(first + steps + part))
+            values = [tiles.load(both.at[own(n * ROWS)]) for n in range(2)]
+            plgpu.commit_smem()
+            ring.release(first + steps + part)
+            return [tiles.widen(x) for x in values]
 
         def one_step(step: Array, sums: Pending) -> Pending:
-            xs, ws = ring.at(ring.wait(turn * steps + step))
-            sums = wgmma.start((Tile(xs.at[pl.ds(own, tiles.SIZE)]), Tile(ws).T), onto=sums)
+            xs, ws = ring.at(ring.wait(first + step))
+            sums = wgmma.start((Tile(xs.at[own(0)]), Tile(ws).T), onto=sums)
             # The product before this one is done with its stage.
             wgmma.wait(later=1)
-            pl.when(step > 0)(lambda: ring.release(turn * steps + step - 1))
+            pl.when(step > 0)(lambda: ring.release(first + step - 1))
             return wgmma.carry(sums)[0]
 
+        buffers = (refs.staged.at[consumer, n] for n in itertools.cycle(range(STAGED)))
+        finish = epilogue(refs, Place(own(row), across, across * width, load, buffers))
         (sums,) = wgmma.finish(lax.fori_loop(0, steps, one_step, Pending(fragments.zeros(tiles.SIZE, SUMS))))
-        ring.release((turn + 1) * steps - 1)
+        ring.release(first + steps - 1)
         finish([sums[:, n : n + tiles.SIZE] for n in range(0, SUMS, tiles.SIZE)])
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def suits_gated(x: Array, projection: Projection) -> bool:
+def suits_gated(x: Array | jax.ShapeDtypeStruct, projection: Projection) -> bool:
     """Whether it is a plain dense gate/up pair, with tiles enough that the last, partial wave of them costs little."""
     pair = projection.weight, projection.up
     if not all(isinstance(weight, Array) and fits(weight) for weight in pair):
@@ -162,15 +194,21 @@ def suits_gated(x: Array, projection: Projection) -> bool:
     return is_plain and math.prod(grid(x, pair)) >= MIN_WAVES * device.sm_count()
 
 
-def gated(x: Array, gate: Any, up: Any) -> Array:
-    """`silu(x·gateᵀ) ⊙ (x·upᵀ)`, rounded once."""
+def sigmoid(x: Array) -> Array:
+    root = lax.rsqrt(1 + jnp.exp(-x))  # One instruction, where a division takes a subroutine.
+    return root * root
+
+
+def gated(x: Array, gate: Any, up: Any, *, keep: bool = False) -> list[Array]:
+    """`silu(x·gateᵀ) ⊙ (x·upᵀ)`, rounded once. With `keep`, the two products follow it."""
 
     def finish(refs: Refs, place: Place, sums: list[Array]) -> None:
-        half = len(sums) // 2
-        for n, (g, u) in enumerate(zip(sums[:half], sums[half:], strict=True)):
-            root = lax.rsqrt(1 + jnp.exp(-g))  # Of the sigmoid: a division takes a subroutine.
-            place.store(refs.y, n, g * root * root * u)
+        for n, (g, u) in enumerate(zip(sums[: PARTS // 2], sums[PARTS // 2 :], strict=True)):
+            if keep:
+                place.store(refs.gate, n, g)
+                place.store(refs.up, n, u)
+            place.store(refs.y, n, g * sigmoid(g) * u)
 
-    y = jax.ShapeDtypeStruct((len(x), len(gate)), x.dtype)
-    weights = gate.astype(x.dtype), up.astype(x.dtype)
-    return multiply("gated_product", lambda *at: functools.partial(finish, *at), x, weights, {}, {"y": y})["y"]
+    outputs = dict.fromkeys(["y", "gate", "up"] if keep else ["y"], jax.ShapeDtypeStruct((len(x), len(gate)), x.dtype))
+    weights, epilogue = (gate.astype(x.dtype), up.astype(x.dtype)), lambda *at: functools.partial(finish, *at)
+    return list(multiply("gated_product", epilogue, x, weights, {}, outputs).values())

@@ -1,7 +1,9 @@
 """The steps that training and serving share. `x` is the residual stream, `[..., hidden]`."""
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,12 @@ from jax import Array, lax
 
 import jaxkern
 from jaxkern import Projection
+from jaxkern._common import device, dispatch
 from jaxkern._common.dispatch import Implementation
+from jaxkern._weights import dense_product
 from jaxkern._weights.projection import swiglu
 from jaxkern._weights.prologue import Prologue
-from jaxkern.qwen import sharding
+from jaxkern.qwen import mosaic_mlp, sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
 
@@ -95,14 +99,33 @@ def feed_forward_for_gradients(config: Config, layer: Layer, x: Array, implement
     w = layer.mlp
     if not (isinstance(w, MLP) and is_dense(w.gate_proj) and is_dense(w.up_proj) and x.dtype == jnp.bfloat16):
         return feed_forward(config, layer, x, implementation)
-    implementation = mosaic_or_xla(implementation)
+    rows = jax.ShapeDtypeStruct((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
+    suits = is_dense(w.down_proj) and dense_product.suits_gated(rows, Projection(w.gate_proj, w.up_proj, dtype=x.dtype))
+    if suits and (choice := choose_kernel("qwen's MLP", implementation, x, w)):
+        return _mlp_in_kernels(choice, config, x, layer.mlp_norm, w)
+    return _mlp_by_projections(config, mosaic_or_xla(implementation), x, layer.mlp_norm, w)
 
+
+def choose_kernel(operation: str, implementation: Implementation | None, *arrays: Any) -> dispatch.Choice | None:
+    """For the model's own kernels, which need a Hopper GPU and no mesh. None leaves the step to the operations."""
+    is_whole = all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves(arrays))
+    applies = is_whole and implementation in (None, "mosaic") and device.current().is_hopper
+    return dispatch.choose(operation, implementation) if applies else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mlp_in_kernels(choice: dispatch.Choice, config: Config, x: Array, norm: Array, w: MLP) -> Array:
+    kernels = lambda x, norm, w: x + mosaic_mlp.mlp(config.rms_norm_eps, x, norm, w.gate_proj, w.up_proj, w.down_proj)
+    return dispatch.run(choice, kernels, functools.partial(_mlp_by_projections, config, "xla"), x, norm, w)
+
+
+def _mlp_by_projections(config: Config, implementation: Implementation | None, x: Array, norm: Array, w: MLP) -> Array:
     @jax.checkpoint
     def finish(x: Array, gate: Array, up: Array, down: Matrix) -> Array:
         inner = swiglu(gate.astype(wide(x)), up.astype(wide(x))).astype(x.dtype)
         return _add_product(x, inner, down, implementation)
 
-    return finish(x, *_project_norm(config, x, layer.mlp_norm, [w.gate_proj, w.up_proj], implementation), w.down_proj)
+    return finish(x, *_project_norm(config, x, norm, [w.gate_proj, w.up_proj], implementation), w.down_proj)
 
 
 def _top_k(scores: Array, k: int) -> tuple[Array, Array]:

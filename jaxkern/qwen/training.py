@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import jaxkern
-from jaxkern._common import checks, device, dispatch, promotion, transforms
+from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.layout import Layout
 from jaxkern.qwen import layers, mosaic_loss, sharding
@@ -71,7 +71,8 @@ def loss(
     wanted = wanted if ids is None else jnp.where(ids < 0, -1, wanted)
 
     length, rows = shapes["T"], math.prod(sharding.local_shape(h)[:-2])
-    choice = _choose(implementation, head, h)
+    suits = is_dense(head) and h.size > 0 and mosaic_loss.fits(head, h)
+    choice = layers.choose_kernel("qwen.loss", implementation, head, h) if suits else None
     size = min(length // MIN_PIECES, MAX_LOGITS // max(1, rows * model.config.vocab_size))
     size = max(1, size if choice is None else 2 * size)
     total = _summed_loss(implementation, choice, head, _pieces(h, -2, size, 0), _pieces(wanted, -1, size, -1))
@@ -123,15 +124,6 @@ def _cross_entropy(scores: Array, targets: Array) -> Array:
     is_target = lax.broadcast_to_rank(jnp.arange(scores.shape[-1], dtype=jnp.int32), scores.ndim) == targets[..., None]
     picked = jnp.where(targets < scores.shape[-1], (scores * is_target.astype(scores.dtype)).sum(-1), -jnp.inf)
     return jnp.where(targets < 0, 0, jax.nn.logsumexp(scores, -1) - picked).sum()
-
-
-def _choose(implementation: Implementation | None, head: Matrix, h: Array) -> dispatch.Choice | None:
-    """The kernel, or None where the loss is `fused_projections` and XLA's softmax."""
-    on_one_device = all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves((head, h)))
-    suits = is_dense(head) and on_one_device and h.size and mosaic_loss.fits(head, h)
-    if not suits or implementation not in (None, "mosaic") or not device.current().is_hopper:
-        return None
-    return dispatch.choose("qwen.loss", implementation)
 
 
 def _piece_loss(

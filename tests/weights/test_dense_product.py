@@ -27,7 +27,7 @@ def test_blocks_take_several_tiles_and_bands(kernels, monkeypatch):
     monkeypatch.setattr(device, "sm_count", lambda: 2)
     monkeypatch.setattr(dense_product, "BAND", 2)
     args = inputs(260, 136, 136, jnp.bfloat16)
-    assert_close(jax.jit(dense_product.gated)(*args), project(*upcast(args), "xla"), limit(jnp.bfloat16))
+    assert_close(jax.jit(dense_product.gated)(*args)[0], project(*upcast(args), "xla"), limit(jnp.bfloat16))
 
 
 @pytest.mark.parametrize(
