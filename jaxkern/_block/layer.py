@@ -25,7 +25,7 @@ from jaxkern._weights.mosaic import staging
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
-_JOINED_ROWS = 1024
+_MANY_ROWS = 1024
 _SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",), weights=("out_proj",))
 _SHARDED_LORA_OUT = Layout(
     {**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."},
@@ -59,13 +59,18 @@ def convolutions(tree: Params | State) -> Parts:
     return tree.q_conv, tree.k_conv, tree.v_conv
 
 
+def _is_long(params: Params, x: Array) -> bool:
+    """Whether passes over `x` count for more than launches. Nothing may be sharded, since joining would gather it."""
+    leaves = jax.tree.leaves((params, x))
+    return math.prod(x.shape[:-1]) >= _MANY_ROWS and all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+
+
 def _gate_weights(params: Params, x: Array) -> list[AnyWeight]:
-    """`a_proj` and `b_proj`. With many rows each product is a pass over `x`, so dense ones are joined."""
+    """`a_proj` and `b_proj`, which for a long `x` are one matrix if they are dense."""
     a, b = params.a_proj, params.b_proj
-    if math.prod(x.shape[:-1]) < _JOINED_ROWS or not (isinstance(a, Array) and isinstance(b, Array)):
-        return [a, b]
-    is_whole = all(jax.typeof(y).sharding.mesh.empty for y in (x, a, b))
-    return [jnp.concatenate([a.astype(x.dtype), b.astype(x.dtype)])] if is_whole else [a, b]
+    if isinstance(a, Array) and isinstance(b, Array) and _is_long(params, x):
+        return [jnp.concatenate([a.astype(x.dtype), b.astype(x.dtype)])]
+    return [a, b]
 
 
 def _project(
@@ -158,10 +163,12 @@ def dense(
 ) -> tuple[Array, State]:
     live = None if segment_ids is None else segment_ids >= 0
     normed = x if live is None else only(live, x)
-    if params.input_norm is not None:
+    # Given the norm, the projections make it again for the backward pass, and need not keep it.
+    norm = params.input_norm if _is_long(params, x) else None
+    if params.input_norm is not None and norm is None:
         forms.no_kernel(options.mixing, "input norm")
         normed = xla.rms_norm(normed, params.input_norm, params.eps).astype(x.dtype)
-    z, inputs = _project(options, params, normed)
+    z, inputs = _project(options, params, normed, norm)
     history, last = None if state is None else convolutions(state), None
     if axis_name is not None:
         history, last = _halo(inputs[0], history, len(params.q_conv), segment_ids, axis_name)

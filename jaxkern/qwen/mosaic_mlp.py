@@ -60,9 +60,11 @@ def _join_gradients(dy: Array, down: Array, gate: Array, up: Array) -> tuple[Arr
             g, u = place.load(n)
             sigmoid = dense_product.sigmoid(g)
             silu = g * sigmoid
-            place.store(refs.inner, n, silu * u)
-            place.store(refs.dup, n, dinner * silu)
-            place.store(refs.dgate, n, dinner * u * (sigmoid + silu * (1 - sigmoid)))
+            results = silu * u, dinner * u * (sigmoid + silu * (1 - sigmoid)), dinner * silu
+            # Rounded before the first store, they take half the registers.
+            rounded = [result.astype(gate.dtype) for result in results]
+            for target, values in zip((refs.inner, refs.dgate, refs.dup), rounded, strict=True):
+                place.store(target, n, values)
 
     outputs = dict.fromkeys(("inner", "dgate", "dup"), jax.ShapeDtypeStruct(gate.shape, gate.dtype))
     epilogue = lambda *at: functools.partial(finish, *at)

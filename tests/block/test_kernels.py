@@ -89,6 +89,16 @@ def test_the_residual_and_its_gradient_leave_out_padding(kernels, hidden):
     assert not np.asarray(got[0])[~live].any()
 
 
+@pytest.mark.slow
+def test_a_long_call_equals_its_rows_alone():
+    """From 1,024 tokens on, the gates share a product and the projections take the norm."""
+    params, x = GatedDeltaNetParams.init(jax.random.key(0), 32, 1, 2, 8, 8), cases.normal(0, (2, 512, 32))
+    whole = lambda params, x: gated_delta_net(params, x, implementation="xla")[0]
+    apart = lambda params, x: jax.lax.map(lambda row: whole(params, row[None])[0], x)
+    got, want = (jax.jit(jax.grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1)))(params, x) for f in (whole, apart))
+    assert_close(jax.tree.leaves(got), jax.tree.leaves(want), limit(x.dtype, gradient=True))
+
+
 def _qwen(batch):
     p = jax.eval_shape(lambda: GatedDeltaNetParams.init(jax.random.key(0), 2048, 16, 32, dtype=jnp.bfloat16))
     return p, jax.eval_shape(lambda: GatedDeltaNetState.zeros(p, batch, jnp.bfloat16))

@@ -44,15 +44,16 @@ def test_training_has_bfloat16_products_and_fits_14_gb():
     assert len(factors) > 100 and {types[name] for pair in factors for name in pair} == {"bf16"}
     written = re.findall(r"^.* = (.*) (?:fusion|custom-call)\(", program.hlo[program.hlo.index("ENTRY") :], re.M)
     assert not any(f"{TOKENS},3584]" in shape for result in written for shape in re.findall(r"f32\[.*?\]", result))
-    # The head's gradient, and a piece's logits in both widths, are the same at any depth.
-    fixed = (4 + 4 + 2) * model.embedding.size
+    assert not re.search(r"f32\[(1,)?2048,248320\]", program.hlo)
+    # The head's gradient and a piece's odds are the same at any depth.
+    fixed = (4 + 4) * model.embedding.size
     assert fixed + 24 / 4 * (program.temp_bytes - fixed) < 14e9
 
 
 @pytest.mark.offline
 def test_prefill_holds_one_layer_at_a_time():
-    """The MLP's three arrays of 201 MB set the peak. Each delta-rule layer that lingered would add 134 MB."""
-    assert compile_step(shapes("9B", 3), TOKENS).temp_bytes < 0.8e9
+    """The MLP's join of 201 MB and the stream's arrays set the peak. Each delta-rule layer that lingered would add 134 MB."""
+    assert compile_step(shapes("9B", 3), TOKENS).temp_bytes < 0.55e9
 
 
 @pytest.mark.offline
