@@ -11,6 +11,7 @@ Otherwise that launch returns at once.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,44 +33,57 @@ def fits(head: Array, h: Array) -> bool:
     return h.dtype == jnp.bfloat16 and dense_product.fits(head)
 
 
-def loss_and_gradients(head: Array, h: Array, targets: Array) -> tuple[Array, Array, Array]:
-    """The summed loss of `h [N, hidden]`, and its gradients: for `head` in float32, and for `h`."""
-    head, counts, exists = head.astype(h.dtype), targets >= 0, (targets >= 0) & (targets < len(head))
-    h, column = jnp.where(counts[:, None], h, 0), jnp.where(exists, targets, len(head))
-    picked = (h.astype(jnp.float32) * head[targets.clip(0, len(head) - 1)].astype(jnp.float32)).sum(-1)
-    odds, rest, shift = _odds(head, h, column, picked)
-    total = rest + jnp.where(exists, jnp.exp(picked - shift), 0)
-    losses = jnp.where(exists, jnp.log(total) + (shift - picked), jnp.inf)
+def loss(head: Array, h: Array, targets: Array) -> tuple[Array]:
+    """The summed loss of `h [N, hidden]`. It writes no odds."""
+    return _softmax(head.astype(h.dtype), h, targets, keep=False)[:1]
 
-    odds = odds.at[jnp.arange(len(h), dtype=column.dtype), column].set(-rest.astype(h.dtype), mode="drop")
-    scale = jnp.where(counts, 1 / total, 0)[:, None]
-    scaled = lax.optimization_barrier((h.astype(scale.dtype) * scale).astype(h.dtype))
+
+def loss_and_gradients(head: Array, h: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """`loss`, and its gradients: for `head` in float32, and for `h`."""
+    head, counts = head.astype(h.dtype), targets[:, None] >= 0
+    value, odds, total = _softmax(head, h, targets, keep=True)
+    scale = jnp.where(counts, 1 / total[:, None], 0)
+    scaled = lax.optimization_barrier(jnp.where(counts, h.astype(scale.dtype) * scale, 0).astype(h.dtype))
     d_head = jnp.einsum("tn,tk->nk", odds, scaled, precision="default", preferred_element_type=jnp.float32)
     d_h = jnp.einsum("tn,nk->tk", odds, head, precision="default", preferred_element_type=jnp.float32) * scale
-    return jnp.where(counts, losses, 0).sum(), d_head, d_h.astype(h.dtype)
+    return value, d_head, d_h.astype(h.dtype)
 
 
-def _odds(head: Array, h: Array, column: Array, shift: Array) -> tuple[Array, Array, Array]:
+def _softmax(head: Array, h: Array, targets: Array, keep: bool) -> tuple[Array, Any, Array]:
+    """The summed loss; if `keep`, the odds with `−rest` at the targets; and each row's total."""
+    counts, exists = targets >= 0, (targets >= 0) & (targets < len(head))
+    h, column = jnp.where(counts[:, None], h, 0), jnp.where(exists, targets, len(head))
+    picked = (h.astype(jnp.float32) * head[targets.clip(0, len(head) - 1)].astype(jnp.float32)).sum(-1)
+    odds, rest, shift = _odds(head, h, column, picked, keep)
+    total = rest + jnp.where(exists, jnp.exp(picked - shift), 0)
+    losses = jnp.where(exists, jnp.log(total) + (shift - picked), jnp.inf)
+    if keep:
+        odds = odds.at[jnp.arange(len(h), dtype=column.dtype), column].set(-rest.astype(h.dtype), mode="drop")
+    return jnp.where(counts, losses, 0).sum(), odds, total
+
+
+def _odds(head: Array, h: Array, column: Array, shift: Array, keep: bool) -> tuple[Any, Array, Array]:
     """The odds of all words but each row's `column`, their sums, and the shift that they ended up with."""
     down, across = dense_product.grid(h, [head])
     whole = lambda x: jnp.pad(x, (0, down * dense_product.ROWS - len(h)))
     by_tile = jax.ShapeDtypeStruct((across, down * dense_product.ROWS), jnp.float32)
-    results = {"odds": jax.ShapeDtypeStruct((len(h), len(head)), h.dtype), "sums": by_tile, "peaks": by_tile}
     run = functools.partial(dense_product.multiply, "loss_odds", _epilogue, h, [head])
     inputs = {"column": whole(column.astype(jnp.int32)), "shift": whole(shift)}
-    first = run(inputs, results)
+    kept = jax.ShapeDtypeStruct((len(h), len(head)), h.dtype) if keep else None
+    first = run(inputs, {"odds": kept, "sums": by_tile, "peaks": by_tile})
 
     peak = first["peaks"].max(0)[: len(h)]
     again = jnp.any(peak > shift + HEADROOM)
     shift = jnp.where(again, jnp.maximum(peak, shift), shift)
-    odds, sums = in_place.new_ref(first["odds"]), in_place.new_ref(first["sums"])
-    run(inputs | {"shift": whole(shift), "odds": odds, "sums": sums}, {"peaks": None}, wanted=again)
-    return in_place.freeze(odds), in_place.freeze(sums).sum(0)[: len(h)], shift
+    odds = in_place.new_ref(first["odds"]) if keep else None
+    second = run(inputs | {"shift": whole(shift), "odds": odds}, {"sums": by_tile, "peaks": None}, wanted=again)
+    rest = jnp.where(again, second["sums"], first["sums"]).sum(0)[: len(h)]
+    return in_place.freeze(odds) if keep else None, rest, shift
 
 
 def _epilogue(refs: Refs, place: dense_product.Place) -> Callable[[list[Array]], None]:
     shift, column = tiles.row_vector(refs.shift.at[place.rows]), tiles.row_vector(refs.column.at[place.rows])
-    vocabulary = refs.odds.shape[1]
+    vocabulary = refs.weights[0].shape[0]
 
     def finish(logits: list[Array]) -> None:
         sums, peaks = [], []
@@ -82,7 +96,8 @@ def _epilogue(refs: Refs, place: dense_product.Place) -> Callable[[list[Array]],
             odds = jnp.exp2(scores * LOG2_E - tiles.by_row(shift * LOG2_E))
             sums.append(odds.sum(1))
             peaks.append(scores.max(1))
-            place.store(refs.odds, n, odds)
+            if refs.odds is not None:
+                place.store(refs.odds, n, odds)
         refs.sums[place.across, place.rows] = functools.reduce(jnp.add, sums)
         if refs.peaks is not None:
             refs.peaks[place.across, place.rows] = functools.reduce(jnp.maximum, peaks)

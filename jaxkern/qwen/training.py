@@ -21,7 +21,8 @@ from jaxkern.qwen.model import Attention, Layer, Matrix, Model, is_dense
 # The loss takes the tokens in at least `MIN_PIECES` pieces, each of at most `MAX_LOGITS` logits on a device.
 # The kernel writes 16 bits for each in place of 32, so its pieces are twice as long.
 MIN_PIECES, MAX_LOGITS = 8, 2**28
-_PIECE = Layout({"head": ". .", "h": "B .", "targets": "B"}, ("", ". .", "B ."))
+_PIECE = {"head": ". .", "h": "B .", "targets": "B"}
+_LOSS, _GRADIENTS = Layout(_PIECE, ("",)), Layout(_PIECE, ("", ". .", "B ."))
 
 
 @promotion.standard
@@ -131,7 +132,8 @@ def _piece_loss(
 ) -> Array:
     if choice is None:
         return _cross_entropy(layers.unembed(head, h, implementation), targets)
-    return _piece_gradients(implementation, choice, head, h, targets)[0]
+    kernel = lambda *args: transforms.kernel(mosaic_loss.loss, _LOSS, *args, name=choice.operation)[0]
+    return dispatch.run(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
 
 
 def _piece_gradients(
@@ -139,7 +141,7 @@ def _piece_gradients(
 ) -> tuple:
     """A piece's loss, and its gradients for `head` and `h`."""
     if choice is not None:
-        kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _PIECE, name=choice.operation)
+        kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _GRADIENTS, name=choice.operation)
         return dispatch.run(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
     scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)

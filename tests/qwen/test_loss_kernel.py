@@ -1,13 +1,18 @@
 """The kernel of `loss`, against the softmax in float32."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxkern import qwen
 from jaxkern.qwen import mosaic_loss
 from tests import offline
 from tests.helpers import assert_close, limit, on_gpu, upcast
+from tests.qwen import cases
 
 
 def inputs(tokens, vocabulary, hidden, spread):
@@ -43,6 +48,8 @@ def test_loss_and_gradients(kernels, tokens, vocabulary, hidden, spread):
     assert_close(loss, want, 1e-5)
     assert_close(tuple(gradients), wanted, limit(jnp.bfloat16))
     assert not np.any(gradients[1][2])
+    if spread > 1:
+        assert_close(jax.jit(mosaic_loss.loss)(*args)[0], want, 1e-5)
 
 
 @pytest.mark.slow
@@ -69,3 +76,32 @@ def test_compiles_cleanly_and_holds_the_odds_once(tokens, vocabulary):
     program = offline.compile(mosaic_loss.loss_and_gradients, *args)
     program.assert_clean()
     assert program.temp_bytes < 1.5 * 2 * tokens * vocabulary
+
+
+def without_layers():
+    return dataclasses.replace(qwen.init(jax.random.key(0), cases.KERNEL_SIZES), layers=())
+
+
+@pytest.mark.gpu
+def test_the_public_loss_alone_differentiated_and_mapped(kernels):
+    model, (tokens, targets) = without_layers(), np.random.default_rng(0).integers(-1, 512, size=(2, 3, 2, 301))
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def run(model, implementation):
+        loss = functools.partial(qwen.loss, implementation=implementation)
+        mapped = jax.vmap(jax.grad(loss), (None, 0, 0))(model, tokens, targets)
+        return loss(model, tokens[0], targets[0]), jax.tree.leaves((jax.grad(loss)(model, tokens, targets), mapped))
+
+    assert_close(run(model, "mosaic"), run(model, "xla"), limit(jnp.bfloat16))
+
+
+@pytest.mark.offline
+@pytest.mark.slow
+def test_the_public_loss_compiles_without_gradients_and_inside_other_transforms():
+    model, tokens = jax.eval_shape(without_layers), offline.array(2, 1, 3, dtype="int32")
+
+    def run(model, tokens):
+        summed = lambda model: jax.lax.map(lambda row: jax.checkpoint(qwen.loss)(model, row, row), tokens).sum()
+        return qwen.loss(model, tokens, tokens), jax.grad(summed)(model)
+
+    offline.compile(run, model, tokens).assert_clean()

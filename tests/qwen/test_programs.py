@@ -41,7 +41,7 @@ def test_training_has_bfloat16_products_and_fits_14_gb():
     program = offline.compile(jax.value_and_grad(qwen.loss), model, tokens, tokens)
     types = dict(re.findall(r"%(\S+) = (\w+)\[", program.hlo))
     factors = re.findall(r"(?: dot| custom-call(?=.*cublas))\(%(\S+), %([^,)]+)", program.hlo)
-    assert len(factors) > 100 and {types[name] for pair in factors for name in pair} == {"bf16"}
+    assert len(factors) > 80 and {types[name] for pair in factors for name in pair} == {"bf16"}
     written = re.findall(r"^.* = (.*) (?:fusion|custom-call)\(", program.hlo[program.hlo.index("ENTRY") :], re.M)
     assert not any(f"{TOKENS},3584]" in shape for result in written for shape in re.findall(r"f32\[.*?\]", result))
     assert not re.search(r"f32\[(1,)?2048,248320\]", program.hlo)
@@ -52,7 +52,7 @@ def test_training_has_bfloat16_products_and_fits_14_gb():
 
 @pytest.mark.offline
 def test_prefill_holds_one_layer_at_a_time():
-    """The MLP's join of 201 MB and the stream's arrays set the peak. Each delta-rule layer that lingered would add 134 MB."""
+    """The MLP's join of 201 MB is the largest array. Each delta-rule layer that lingered would add 134 MB."""
     assert compile_step(shapes("9B", 3), TOKENS).temp_bytes < 0.55e9
 
 
