@@ -302,8 +302,9 @@ def _run(
         project = lambda x, *parts: tuple(xla.project(x, rebuild(parts), multiply))
         changed, pull_back = Prologue(norm, gate, eps).vjp(x)
         dchanged, *gradients = jax.vjp(project, changed, *dense)[1](cotangents)
-        dx, dnorm, dgate = pull_back(dchanged)
-        return dx, dnorm, dgate, *(d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+        dx, dprologue = pull_back(dchanged)
+        learned = (d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+        return dx, dprologue.norm, dprologue.gate, *learned
 
     return dispatch.run(
         choice,

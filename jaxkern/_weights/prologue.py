@@ -34,7 +34,7 @@ class Prologue:
         return y.astype(x.dtype)
 
     def vjp(self, x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], tuple]]:
-        """`apply(x)`, and the function from its cotangent to those of `x`, `norm` and `gate`."""
-        changed, pull_back = jax.vjp(lambda x, *own: Prologue(*own, eps=self.eps).apply(x), x, self.norm, self.gate)
+        """`apply(x)`, and the function from its cotangent to those of `x` and of the prologue."""
+        changed, pull_back = jax.vjp(lambda x, own: own.apply(x), x, self)
         # XLA makes a norm in one launch, but in three if it sees that the gradient has the same mean square.
         return changed if self.norm is None else self.apply(lax.optimization_barrier((x, self.norm))[0]), pull_back

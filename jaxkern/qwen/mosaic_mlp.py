@@ -49,7 +49,8 @@ def _backward(
     (ddown,) = jax.vjp(functools.partial(_products, inner), down)[1]([dy])
     h, pull_back = Prologue(norm, eps=eps).vjp(x)
     dh, *dweights = jax.vjp(_products, h, gate_proj, up_proj)[1]([dgate, dup])
-    return *pull_back(dh)[:2], *dweights, ddown
+    dx, dprologue = pull_back(dh)
+    return dx, dprologue.norm, *dweights, ddown
 
 
 def _join_gradients(dy: Array, down: Array, gate: Array, up: Array) -> tuple[Array, ...]:
