@@ -297,7 +297,7 @@ def _run(
         dense = [
             unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
         ]
-        # A lone product has none to be merged with. Without the barrier, `dx` does not wait for the changed `x`.
+        # A lone product has none to be merged with. Then `dx` does not wait for the changed `x`.
         multiply = functools.partial(xla.multiply, apart=sum(len(weights_of(p)) for p in projections) > 1)
         project = lambda x, *parts: tuple(xla.project(x, rebuild(parts), multiply))
         changed, pull_back = Prologue(norm, gate, eps).vjp(x)

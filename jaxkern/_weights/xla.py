@@ -67,8 +67,9 @@ def multiply(
 ) -> jax.Array:
     """`x @ weight.T`, for one of a projection's weights."""
     matrix = unpack(weight, x.dtype) if isinstance(weight, QuantizedWeight) else weight.astype(x.dtype)
-    if apart:  # XLA merges products that share an operand, and the merged one may round differently.
-        x, matrix = lax.optimization_barrier((x, matrix))
+    # XLA merges products that share an operand, and the merged one may round differently. One barrier for both factors
+    # keeps them `apart`. With one for each, XLA still fuses nothing into the product.
+    x, matrix = lax.optimization_barrier((x, matrix)) if apart else map(lax.optimization_barrier, (x, matrix))
     return times(x, matrix, _stored_dtype(projection, x))
 
 
