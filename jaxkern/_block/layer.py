@@ -26,6 +26,7 @@ from jaxkern._weights.mosaic import staging
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
+_MANY_ROWS = 1024
 _SHARDED_OUT = Layout({"heads": "B h", "out_proj": ". h"}, ("B .",), weights=("out_proj",))
 _SHARDED_LORA_OUT = Layout(
     {**_SHARDED_OUT.inputs, "out_proj.a": ". h", "out_proj.b": ". ."},
@@ -59,14 +60,29 @@ def convolutions(tree: Params | State) -> Parts:
     return tree.q_conv, tree.k_conv, tree.v_conv
 
 
+def _is_long(params: Params, x: Array) -> bool:
+    """Whether passes over `x` count for more than launches. Nothing may be sharded, since joining would gather it."""
+    leaves = jax.tree.leaves((params, x))
+    return math.prod(x.shape[:-1]) >= _MANY_ROWS and all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+
+
+def _gate_weights(params: Params, x: Array) -> list[AnyWeight]:
+    """`a_proj` and `b_proj`, which for a long `x` are one matrix if they are dense."""
+    a, b = params.a_proj, params.b_proj
+    if isinstance(a, Array) and isinstance(b, Array) and _is_long(params, x):
+        return [jnp.concatenate([a.astype(x.dtype), b.astype(x.dtype)])]
+    return [a, b]
+
+
 def _project(
     options: Options, params: Params, x: Array, norm: Array | None = None
 ) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
     """Z, and the arguments that the convolution and the gates start with."""
-    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in (params.a_proj, params.b_proj)]
+    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in _gate_weights(params, x)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
     settings: dict[str, Any] = {"implementation": options.projections, "config": ProjectionConfig(jointly=True)}
-    *flat, a, b = fused_projections(x, [*weights, *gates], input_norm=norm, eps=params.eps, **settings)
+    results = fused_projections(x, [*weights, *gates], input_norm=norm, eps=params.eps, **settings)
+    flat, (a, b) = results[:4], results[4:] if len(gates) == 2 else jnp.split(results[4], 2, axis=-1)
     taps = convolutions(params)
     *qkv, z = (y.reshape(*y.shape[:-1], *w.shape[1:]) for y, w in zip(flat, (*taps, params.v_conv), strict=True))
     return z, (tuple(qkv), (a, b), taps, (params.a_log, params.dt_bias))
@@ -154,10 +170,12 @@ def dense(
 ) -> tuple[Array, State]:
     live = None if segment_ids is None else segment_ids >= 0
     normed = x if live is None else only(live, x)
-    if params.input_norm is not None:
+    # Given the norm, the projections make it again for the backward pass, and need not keep it.
+    norm = params.input_norm if _is_long(params, x) else None
+    if params.input_norm is not None and norm is None:
         forms.no_kernel(options.mixing, "input norm")
         normed = xla.rms_norm(normed, params.input_norm, params.eps).astype(x.dtype)
-    z, inputs = _project(options, params, normed)
+    z, inputs = _project(options, params, normed, norm)
     history, last = None if state is None else convolutions(state), None
     if axis_name is not None:
         history, last = _halo(inputs[0], history, len(params.q_conv), segment_ids, axis_name)

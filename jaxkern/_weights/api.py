@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.layout import Layout, auto_devices
 from jaxkern._gpu import lane_floats
-from jaxkern._weights import compound, xla
+from jaxkern._weights import compound, dense_product, xla
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.layout import TILE
 from jaxkern._weights.lora import AnyWeight, LoraWeight
@@ -26,6 +26,7 @@ from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight, stored
 
 PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
+_NO_EPILOGUE = "with many rows, only a large dense gate/up pair has it in a kernel"
 _OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
 
 
@@ -250,40 +251,50 @@ def _multiply(operation: str, x: jax.Array, projection: Projection, weight: Weig
     return xla.multiply(x, projection, weight, unpack.unpack)
 
 
-def _project_together(x: jax.Array, projections: list[Projection], launch: route.Shared) -> dict[int, list[jax.Array]]:
+def _project_together(
+    operation: str, x: jax.Array, projections: list[Projection], launch: route.Shared
+) -> dict[int, list[jax.Array]]:
     """The results of the launch's members."""
+    if launch.dtype != x.dtype:
+        dispatch.in_xla(operation, "epilogue", _NO_EPILOGUE)
     weights: dict[int, Any] = {i: weights_of(projections[i]) for i in launch.members}
     products = iter(many_rows.multiply(x, [w for own in weights.values() for w in own], launch.dtype, launch.tiling))
     return {i: xla.epilogue(projections[i], [next(products) for _ in own], x.dtype) for i, own in weights.items()}
+
+
+def _project_many(operation: str, x: jax.Array, projection: Projection) -> list[jax.Array]:
+    """One projection of many rows."""
+    if dense_product.suits_gated(x, projection):
+        return dense_product.gated(x, projection.weight, projection.up)
+    if projection.epilogue or projection.up is not None:
+        dispatch.in_xla(operation, "epilogue", _NO_EPILOGUE)
+    return xla.project(x, [projection], functools.partial(_multiply, operation))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
     choice: dispatch.Choice, config: ProjectionConfig, x: jax.Array, prologue: Prologue, projections: list[Projection]
 ) -> tuple:
-    layout, eps = _layout(x, projections), prologue.eps
+    layout, eps, name = _layout(x, projections), prologue.eps, choice.operation
     rebuild = functools.partial(_rebuild, [(len(weights_of(p)), p.dtype, p.epilogue) for p in projections])
 
-    def portable(x: jax.Array, norm: Any, gate: Any, *parts: Any, **options: Any) -> tuple:
-        return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts), **options))
+    def portable(x: jax.Array, norm: Any, gate: Any, *parts: Any) -> tuple:
+        return tuple(xla.project(Prologue(norm, gate, eps).apply(x), rebuild(parts)))
 
     def forward(x: jax.Array, norm: Any, gate: Any, *parts: Any, keep: bool) -> tuple:
         given, first = rebuild(parts), Prologue(norm, gate, eps)
         launches = route.shared(x, given, config)
         sharing = {i for launch in launches for i in launch.members}
         routed = [(p, i not in sharing and route.has_few_rows(x, p, config)) for i, p in enumerate(given)]
-        multiply = functools.partial(_multiply, choice.operation)
-        if any(not is_few and (p.epilogue or p.up is not None) for p, is_few in routed):
-            dispatch.in_xla(choice.operation, "epilogue", "only the kernel for few rows has epilogues")
         few = [p for p, is_few in routed if is_few]
         obstacle = "only the kernel for few rows has them" if len(few) < len(routed) else None
         if obstacle := obstacle or staging.obstacle(x, first, config):
             x, first = _in_xla(choice.operation, x, first, obstacle), Prologue()
         fused = iter(few_rows.project(x, first, few, config) if few else ())
-        results = {i: ys for launch in launches for i, ys in _project_together(x, given, launch).items()}
+        results = {i: ys for launch in launches for i, ys in _project_together(name, x, given, launch).items()}
         for i, (p, is_few) in enumerate(routed):
             if i not in sharing:
-                results[i] = list(itertools.islice(fused, result_count(p))) if is_few else xla.project(x, [p], multiply)
+                results[i] = list(itertools.islice(fused, result_count(p))) if is_few else _project_many(name, x, p)
         return tuple(y for i in range(len(given)) for y in results[i])
 
     def backward(x: jax.Array, norm: Any, gate: Any, *rest: Any) -> tuple:
@@ -300,9 +311,14 @@ def _run(
         dense = [
             unpack.unpack(part, x.dtype) if is_frozen else part for part, is_frozen in zip(parts, frozen, strict=True)
         ]
-        again = functools.partial(portable, multiply=xla.multiply)
-        dx, dnorm, dgate, *gradients = jax.vjp(again, x, norm, gate, *dense)[1](cotangents)
-        return dx, dnorm, dgate, *(d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+        # A lone product has none to be merged with. Then `dx` does not wait for the changed `x`.
+        multiply = functools.partial(xla.multiply, apart=sum(len(weights_of(p)) for p in projections) > 1)
+        project = lambda x, *parts: tuple(xla.project(x, rebuild(parts), multiply))
+        changed, pull_back = Prologue(norm, gate, eps).vjp(x)
+        dchanged, *gradients = jax.vjp(project, changed, *dense)[1](cotangents)
+        dx, dprologue = pull_back(dchanged)
+        learned = (d for d, is_frozen in zip(gradients, frozen, strict=True) if not is_frozen)
+        return dx, dprologue.norm, dprologue.gate, *learned
 
     return dispatch.run(
         choice,
