@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._gpu import branches
 from jaxkern._gpu.sm90 import chain
 
 type Refs = types.SimpleNamespace
@@ -48,7 +49,7 @@ def launch(
             chain.join(long)
         body(types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid))
 
-    results = plgpu.kernel(
+    launcher = plgpu.kernel(
         kernel,
         out_type=tuple(wanted.values()),
         scratch_types=tuple(allocated.values()),
@@ -63,8 +64,8 @@ def launch(
             reduction_scratch_bytes=reduction_bytes,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
-    )(*given.values())
-    return dict(zip(wanted, results, strict=True))
+    )
+    return dict(zip(wanted, branches.call(launcher, *given.values()), strict=True))
 
 
 def traced_once(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
