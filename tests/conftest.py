@@ -1,6 +1,7 @@
 """One suite for every implementation: kernels are real on a GPU that can run them, and interpreted anywhere else."""
 
 import dataclasses
+import gc
 import os
 import shutil
 
@@ -42,6 +43,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker("triton")
         if not marked("triton") and ("kernels" in item.fixturenames or any(map(marked, ("gpu", "huge", "offline")))):
             item.add_marker("kernel")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that was imported and collected, and tracing sets off many.
 
 
 def pytest_runtest_setup(item):

@@ -105,6 +105,7 @@ def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, n
 
     Args:
         forward: `forward(*args, keep: bool)` returns `(*outputs, *residuals)` if `keep`, and `outputs` if not.
+            Where the layout has no residuals, `keep` is always False.
         backward: `backward(*args, *residuals, *cotangents)` returns a gradient for each of `layout.differentiable`.
             It is cast to its argument's dtype, and dropped if the argument is None. A shared argument's gradient is
             the sum over the batch.
@@ -116,24 +117,38 @@ def kernel_with_vjp(forward: Form, backward: Form, layout: Layout, *args: Any, n
     forward_layout = dataclasses.replace(layout, outputs=layout.outputs + layout.residuals)
     backward_layout = dataclasses.replace(layout, inputs={**layout.inputs, **kept, **cotangents}, outputs=gradients)
     last = functools.partial(_no_derivative, markers.FIRST_DERIVATIVES_ONLY)
+    alone = _traced_once(_launch, functools.partial(forward, keep=False), layout, ())
+    keeping = _traced_once(_launch, functools.partial(forward, keep=True), forward_layout, ())
+    back = _traced_once(_launch, backward, backward_layout, ())
 
     @jax.custom_vjp
     def call(*args: Any) -> tuple:
-        return _launch(functools.partial(forward, keep=False), layout, (), *args)
+        return alone(*args)
 
     def call_forward(*args: Any) -> tuple:
-        results = _launch(functools.partial(forward, keep=True), forward_layout, (), *last(args))
+        results = (keeping if layout.residuals else alone)(*last(args))
         results = jax.tree.map(lambda x: checkpoint_name(x, name), results)
         return results[: len(layout.outputs)], (args, results[len(layout.outputs) :])
 
     def call_backward(saved: tuple, cotangents: tuple) -> tuple:
         args, residuals = saved
-        results = _launch(backward, backward_layout, (), *last((*args, *residuals, *cotangents)))
+        results = back(*last((*args, *residuals, *cotangents)))
         gradients = dict(zip(layout.differentiable, results, strict=True))
         return tuple(_as_gradient(gradients.get(key), arg) for key, arg in zip(layout.inputs, args, strict=True))
 
     call.defvjp(call_forward, call_backward)
     return call(*markers.reverse_only(place(layout, vary_like(args, args))))
+
+
+def keeping_outputs(f: Form) -> Form:
+    """The `forward` of `kernel_with_vjp` for a form whose outputs are its residuals too."""
+    once = _traced_once(f)
+    return lambda *args, keep: once(*args) * (2 if keep else 1)
+
+
+def _traced_once(f: Form, *first: Any) -> Form:
+    """Under `grad`, JAX traces a forward pass with and without residuals, and a backward pass in a `cond` twice."""
+    return promotion.standard(jax.jit(lambda *args: f(*first, *args), inline=jax.Inline.JAX_EARLY))
 
 
 def _as_gradient(gradient: Any, arg: Any) -> Any:

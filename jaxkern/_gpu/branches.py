@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 
 def call(kernel: Callable[..., Any], *args: Any) -> list[jax.Array]:
@@ -26,12 +26,12 @@ def _selecting(value: Any) -> Any:
         return value
     indices = {id(eqn.invars[0]) for eqn in value.eqns if eqn.primitive is lax.cond_p}
 
-    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive is lax.convert_element_type_p and id(eqn.outvars[0]) in indices:
-            if eqn.invars[0].aval.dtype == bool:
-                cases = [Literal(np.int32(n), eqn.outvars[0].aval) for n in (0, 1)]
-                return eqn.replace(primitive=lax.select_n_p, invars=[*eqn.invars, *cases], params={})
-        elif any(jaxprs_in_params(eqn.params)):
+    def rewrite(eqn: Any) -> Any:
+        gives_index = eqn.primitive is lax.convert_element_type_p and id(eqn.outvars[0]) in indices
+        if gives_index and eqn.invars[0].aval.dtype == bool:
+            cases = [Literal(np.int32(n), eqn.outvars[0].aval) for n in (0, 1)]
+            return eqn.replace(primitive=lax.select_n_p, invars=[*eqn.invars, *cases], params={})
+        if any(jaxprs_in_params(eqn.params)):
             return eqn.replace(params={name: _selecting(x) for name, x in eqn.params.items()})
         return eqn
 

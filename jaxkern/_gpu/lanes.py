@@ -6,7 +6,6 @@ operations, and arithmetic on two 16-bit floats packed in a uint32 "word" (the f
 PTX instruction or none.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,13 +27,11 @@ type Index = tuple[jax.Array, jax.Array, int]
 """A ref's leading index, then a per-thread and a constant element offset into the rest of it."""
 
 
-@functools.cache
 def layout(shape: tuple[int, ...]) -> Any:
     """The layout that gives row `i` of a `[128]` or `[128, n]` value to thread `i`."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=math.prod(shape[1:]))
 
 
-@functools.cache
 def array_type(dtype: DTypeLike, registers: int) -> Any:
     shape = (THREADS, registers) if registers > 1 else (THREADS,)
     return ptx.array_type(shape, dtype, layout(shape))

@@ -1,6 +1,5 @@
 """The plumbing for primitives written in PTX: inline assembly, thread indices, addresses and raw registers."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -136,25 +135,19 @@ def words(x: Fragments) -> list[Register]:
 
 
 def _elements(register: Any) -> Sequence[Register]:
-    if isinstance(register.owner, vector.FromElementsOp):  # Taking it apart again would be a fifth of some kernels' IR.
+    if isinstance(register.owner, vector.FromElementsOp):  # Extracting them anew only makes more IR to compile.
         return list(register.owner.elements)
     return [vector.extract(register, [], [n]) for n in range(register.type.shape[0])]
 
 
 def from_words(registers: Sequence[Register], like: Any) -> Fragments:
     """The inverse of `words`, for an array of the `array_type` `like`."""
-    layout, shape, signed = _arrangement(like)
-    kind = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(like.dtype))
+    layout, element = like.layout.to_mgpu(), mgpu.utils.dtype_to_ir_type(like.dtype)
+    kind, shape = layout.registers_element_type(element), layout.registers_shape(like.shape)
     if np.dtype(like.dtype).itemsize == 4:
         width = kind.shape[0]
         vectors = [vector.from_elements(kind, registers[n : n + width]) for n in range(0, len(registers), width)]
     else:
         vectors = [llvm.bitcast(kind, reg) for reg in registers]
     array = np.asarray(vectors, dtype=object).reshape(shape)
-    return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=signed)
-
-
-@functools.cache
-def _arrangement(like: Any) -> tuple[Any, tuple[int, ...], bool | None]:
-    layout = like.layout.to_mgpu()
-    return layout, layout.registers_shape(like.shape), mgpu.utils.is_signed(like.dtype)
+    return mgpu.FragmentedArray(_registers=array, _layout=layout, _is_signed=mgpu.utils.is_signed(like.dtype))

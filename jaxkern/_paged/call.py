@@ -149,9 +149,6 @@ def run(
         out, lse = form(Inputs(q, *rest))
         return out.reshape(q.shape), lse.reshape(q.shape[:-1])
 
-    def kernel_forward(*args: Any, keep: bool) -> tuple:
-        return shaped(forward, *args) * (2 if keep else 1)
-
     def kernel_backward(*args: Any) -> tuple:
         given, (out, lse, d_out, d_lse) = args[: len(inputs)], args[len(inputs) :]
         if not isinstance(backward, str):
@@ -159,6 +156,7 @@ def run(
         dispatch.falls_back(choice.operation, "backward pass", backward)
         return jax.vjp(lambda *floats: shaped(portable, *floats, *given[3:]), *given[:3])[1]((d_out, d_lse))
 
+    kernel_forward = transforms.keeping_outputs(functools.partial(shaped, forward))
     cache = PagedKVCache(inputs.cache.k_pages, inputs.cache.v_pages)  # Without any means.
     return dispatch.run(
         choice,

@@ -1,14 +1,17 @@
+import functools
 import importlib.metadata
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxkern
-from jaxkern._common import device, dispatch, triton_support
+from jaxkern._common import device, dispatch, transforms, triton_support
+from jaxkern._common.layout import Layout
 from tests import offline
 from tests.common import toy
 from tests.helpers import assert_close
@@ -88,6 +91,19 @@ def test_without_a_usable_jax_triton_the_warning_says_what_to_install(on, monkey
     monkeypatch.setattr(triton_support, "missing", triton_support.missing.__wrapped__)
     with pytest.warns(jaxkern.FallbackWarning, match="install jaxkern's `triton` extra"):
         assert dispatch.choose("toy", None, triton=[]).implementation == "xla"
+
+
+@pytest.mark.parametrize("residuals", [(), ("B h .",)])
+def test_each_pass_is_traced_once_for_a_gradient(on, residuals):
+    on(H100)
+    forward = mock.Mock(side_effect=lambda x, w: (x * w,))
+    backward = mock.Mock(side_effect=lambda x, w, *rest: (rest[-1] * w, (rest[-1] * x).sum(0)))
+    there = transforms.keeping_outputs(forward) if residuals else lambda x, w, keep: forward(x, w)
+    layout = Layout({"x": "B h .", "w": "h ."}, ("B h .",), residuals, ("x", "w"))
+    kernels = functools.partial(transforms.kernel_with_vjp, there, backward, layout, name="toy")
+    run = jax.jit(functools.partial(dispatch.run, dispatch.choose("toy", None), kernels, lambda x, w: (x * w,)))
+    jax.eval_shape(jax.grad(lambda x, w: run(x, w)[0].sum()), X, W)
+    assert (forward.call_count, backward.call_count) == (1, 1)
 
 
 def test_arrays_on_the_cpu_of_a_gpu_machine_take_the_xla_form(on):
