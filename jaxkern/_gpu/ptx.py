@@ -131,7 +131,13 @@ def words(x: Fragments) -> list[Register]:
     """The 32-bit registers of `x`: wide elements one by one, 16-bit elements in pairs, and truth values as they are."""
     if mgpu.utils.bitwidth(x.mlir_dtype) == 16:
         return [llvm.bitcast(i32(), reg) for reg in x.registers.flat]
-    return [vector.extract(reg, [], [n]) for reg in x.registers.flat for n in range(reg.type.shape[0])]
+    return [word for reg in x.registers.flat for word in _elements(reg)]
+
+
+def _elements(register: Any) -> Sequence[Register]:
+    if isinstance(register.owner, vector.FromElementsOp):  # Extracting them anew only makes more IR to compile.
+        return list(register.owner.elements)
+    return [vector.extract(register, [], [n]) for n in range(register.type.shape[0])]
 
 
 def from_words(registers: Sequence[Register], like: Any) -> Fragments:
