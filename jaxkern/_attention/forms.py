@@ -105,10 +105,10 @@ def run(
         return x._replace(q=heads.pad(x.q, dim), k=heads.pad(x.k, dim), v=heads.pad(x.v, v_dim))
 
     @kernel_settings()
-    def kernel_forward(size: float | None, *args: Any, keep: bool) -> tuple:
+    def kernel_forward(size: float | None, *args: Any) -> tuple:
         x = padded(Inputs(*args))
         out, lse = forward(x, x.scale_or(size))
-        return (out[..., : dims[1]], lse) * (2 if keep else 1)
+        return out[..., : dims[1]], lse
 
     @kernel_settings()
     def kernel_backward(size: float | None, *args: Any) -> tuple:
@@ -123,7 +123,9 @@ def run(
         static = size if isinstance(size, float) else None
         there, back = functools.partial(kernel_forward, static), functools.partial(kernel_backward, static)
         x = x._replace(q=signed, scale=scale_input(size)).batched()
-        return transforms.kernel_with_vjp(there, back, _LAYOUT, *x, name=ATTENTION_RESIDUALS)
+        return transforms.kernel_with_vjp(
+            transforms.keeping_outputs(there), back, _LAYOUT, *x, name=ATTENTION_RESIDUALS
+        )
 
     def in_xla(x: Inputs) -> tuple:
         return portable_form(lambda x: portable(x, x.scale_or(scale)), _LAYOUT)(*x.batched())

@@ -92,6 +92,7 @@ def filtered(window: Sequence[Array], taps: Sequence[Array]) -> Array:
     return y * sigmoid
 
 
+@jax.jit  # One kernel serves all the parts of one shape.
 def convolve(x: Array, taps: Array, starts: Array | None) -> Array:
     """`xla.convolve`."""
     flat = _flat(x)
@@ -133,6 +134,7 @@ def _convolve(refs: Refs, row: Array, piece: Array, tile: Array) -> None:
     lax.fori_loop(0, groups, group, history)
 
 
+@jax.jit
 def convolve_gradients(x: Array, taps: Array, starts: Array | None, dout: Array) -> tuple[Array, Array]:
     """The gradients of `x` and of `taps`."""
     flat, width = _flat(x), len(taps)
