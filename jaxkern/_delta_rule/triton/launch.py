@@ -113,7 +113,7 @@ def _scan(
         {"q": x.q, "k": x.k, "v": x.v, **prepared, "spans": spans, "first": first} | _input(scale),
         outputs,
         warps=8 if key_tile * value_tile > 128 * 32 and not one_warpgroup else 4,
-        stages=2 if key_tile <= 128 and is_roomy() else 1,
+        stages=2 if key_tile <= 128 and is_roomy() and not (x.wide and more.get("reverse")) else 1,  # Or it spills.
         **x.sizes(scale),
         chunks=prepared["gammas"].shape[2],
         key_tile=key_tile,
