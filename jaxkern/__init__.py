@@ -27,8 +27,9 @@ from jaxkern._paged.config import PagedAttentionConfig
 from jaxkern._paged.merge import merge_attention
 from jaxkern._paged.pages import copy_pages, gather_kv
 from jaxkern._rope.api import ROPE_RESIDUALS, qk_norm_rope
-from jaxkern._weights.api import PROJECTION_RESIDUALS, fused_projections, quantized_matmul
+from jaxkern._weights.api import fused_projections, quantized_matmul
 from jaxkern._weights.config import ProjectionConfig
+from jaxkern._weights.forms import PROJECTION_RESIDUALS
 from jaxkern._weights.lora import LoraWeight, trainable
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.weight import QuantizedWeight

@@ -16,8 +16,8 @@ from jaxkern._common import transforms
 from jaxkern._common.layout import Layout
 from jaxkern._gpu.launch import Refs
 from jaxkern._weights import dense_product, xla
-from jaxkern._weights.api import PROJECTION_RESIDUALS
 from jaxkern._weights.dense_product import Place
+from jaxkern._weights.forms import PROJECTION_RESIDUALS
 from jaxkern._weights.projection import Projection
 from jaxkern._weights.prologue import Prologue
 
