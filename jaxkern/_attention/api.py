@@ -14,10 +14,10 @@ from jaxkern._attention.forms import Inputs
 from jaxkern._attention.scoring import Scoring
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, promotion, transforms
+from jaxkern._common.floats import LOG2_E, wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale
-from jaxkern._flash.softmax import LOG2_E
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +100,7 @@ def attention(
     if not shapes["Dv"]:
         raise ValueError(f"v has shape {inputs.v.shape}; its head size should be at least 1")
     if sinks is not None:
-        inputs = inputs._replace(sinks=shapes.floats("sinks", sinks, "Hq").astype(xla.wide(inputs.q)))
+        inputs = inputs._replace(sinks=shapes.floats("sinks", sinks, "Hq").astype(wide_dtype(inputs.q.dtype)))
     options = Options(
         scale=static_scale,
         deterministic=checks.flag("deterministic", deterministic),

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkern._attention import heads, xla
+from jaxkern._attention import heads
 from jaxkern._attention.spans import Spans
 from jaxkern._common import checks, dispatch, transforms, triton_support
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale, checked_scale, scale_input, split_scale
@@ -136,7 +137,7 @@ def run(
 
 def without_keys(inputs: Inputs) -> tuple:
     """`(out, lse)` where there are no keys, or no queries."""
-    row = jnp.zeros_like(inputs.q[..., 0], xla.wide(inputs.q))
+    row = jnp.zeros_like(inputs.q[..., 0], wide_dtype(inputs.q.dtype))
     out = heads.pad(jnp.zeros_like(inputs.q[..., :1]), inputs.v.shape[-1])
     return out, row + (-jnp.inf if inputs.sinks is None else inputs.sinks)
 

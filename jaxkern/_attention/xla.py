@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.spans import Ranges, Spans, pad_tokens, take_runs
+from jaxkern._common.floats import wide_dtype, widened
 from jaxkern._common.masking import only
 from jaxkern._common.transforms import largest
 
@@ -25,14 +26,9 @@ STRETCH = 8  # The most chunks in one.
 type Pairs = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def wide(x: jax.Array) -> Any:
-    """The dtype in which to accumulate."""
-    return jnp.promote_types(x.dtype, jnp.float32)
-
-
 def product(pattern: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """An `einsum` at full precision, with at least float32 operands."""
-    return jnp.einsum(pattern, a.astype(wide(a)), b.astype(wide(a)), precision=lax.Precision.HIGHEST)
+    return jnp.einsum(pattern, widened(a), b.astype(wide_dtype(a.dtype)), precision=lax.Precision.HIGHEST)
 
 
 def by_kv_head(x: jax.Array, k: jax.Array) -> jax.Array:
@@ -100,7 +96,7 @@ def attend(
         length = min(k.shape[1], q.shape[1] + 2 * reach)
         origin = jnp.minimum(_hull(Ranges(low, high)).low, k.shape[1] - length)
         real = take_runs(spans.real_keys, origin, length)
-        near = [only(real, take_runs(x, origin, length)).astype(wide(x)) for x in (k, v)]
+        near = [widened(only(real, take_runs(x, origin, length))) for x in (k, v)]
 
         def chunk(offset: Any, q: jax.Array, low: jax.Array, high: jax.Array, *sinks: Any) -> tuple:
             ranges, query = Ranges(low, high), first_query + offset + jnp.arange(q.shape[1])

@@ -12,6 +12,7 @@ from jaxkern._block import layer, xla
 from jaxkern._block.params import GatedDeltaNetParams, GatedDeltaNetState
 from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
+from jaxkern._common.floats import wide_dtype
 from jaxkern._delta_rule import api as delta_rule
 from jaxkern._delta_rule import split
 from jaxkern._weights.lora import LoraWeight
@@ -151,7 +152,7 @@ def _params(shapes: checks.Shapes, params: Any) -> GatedDeltaNetParams:
 
 def _state(shapes: checks.Shapes, name: str, state: Any, lead: str, x: Array, dtypes: tuple) -> GatedDeltaNetState:
     state = checks.instance(name, state, GatedDeltaNetState)
-    wide = jnp.promote_types(x.dtype, jnp.float32).name
+    wide = wide_dtype(x.dtype).name
     exact = tuple(dict.fromkeys((x.dtype.name, wide)))  # Any other would round the inputs that it keeps.
     q, k, v = (
         shapes.floats(f"{name}.{part}_conv", old, f"{lead} {shapes['width'] - 1} {heads}", exact)

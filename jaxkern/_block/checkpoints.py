@@ -12,6 +12,7 @@ from jax import Array
 from jaxkern._checkpoints.rows import pick
 from jaxkern._checkpoints.settings import Settings
 from jaxkern._checkpoints.tensors import Tensors
+from jaxkern._common.floats import widened
 from jaxkern._weights.lora import AnyWeight
 
 # What a layer holds besides this block: its MLP or experts, their norm, and a draft layer's own tensors.
@@ -71,10 +72,6 @@ def _taps(sizes: _Sizes, taps: Array, rows: list[np.ndarray]) -> dict[str, Array
     return {f"{p}_conv": taps[r].T.reshape(sizes.width, n, -1) for p, r, n in zip("qkv", rows, heads, strict=True)}
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def from_hf(config: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, prefix: str) -> dict[str, Any]:
     settings = Settings("config", config)
     if "text_config" in settings:
@@ -100,9 +97,9 @@ def from_hf(config: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors, pre
         fields |= {f"{p}_proj": matrix(p, sizes.values if p == "z" else sizes.heads) for p in "zba"}
     fields |= _taps(sizes, found.array("conv1d.weight", sizes.channels, 1, sizes.width)[:, 0], sizes.qkv_rows())
     fields |= {
-        "input_norm": 1 + _wide(layer.array("input_layernorm.weight", sizes.hidden)),  # 16 bits would round the sum.
-        "a_log": _wide(found.array("A_log", sizes.heads)),
-        "dt_bias": _wide(found.array("dt_bias", sizes.heads)),
+        "input_norm": 1 + widened(layer.array("input_layernorm.weight", sizes.hidden)),  # 16 bits would round the sum.
+        "a_log": widened(found.array("A_log", sizes.heads)),
+        "dt_bias": widened(found.array("dt_bias", sizes.heads)),
         "out_norm": found.array("norm.weight", sizes.value),
         "out_proj": found.matrix("out_proj", sizes.hidden, sizes.values),
     }
@@ -131,7 +128,7 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors,
     channels = np.arange(sizes.values).reshape(heads, -1)[order].ravel()
     q, k, v = sizes.qkv_rows()
     rows = [q, k, v[channels]]
-    out_proj, rates = found.matrix("ssm_out", hidden, sizes.values), -_wide(found.array("ssm_a", heads))
+    out_proj, rates = found.matrix("ssm_out", hidden, sizes.values), -widened(found.array("ssm_a", heads))
     if not isinstance(rates, jax.core.Tracer) and not (rates >= 0).all():
         raise ValueError(f"the tensor '{found.prefix}ssm_a' has a value above 0 or NaN; it should be −exp(A_log)")
     if found.has_matrix("ssm_in") and not tiled:  # The first Qwen3-Next files kept Hugging Face's `in_proj_qkvz`.
@@ -150,7 +147,7 @@ def from_gguf(metadata: Mapping[str, Any], tensors: Mapping[str, Any] | Tensors,
     fields |= {
         "input_norm": found.array("attn_norm.weight", hidden),
         "a_log": jnp.log(rates)[order],
-        "dt_bias": _wide(found.array("ssm_dt" if "ssm_dt" in found else "ssm_dt.bias", heads))[order],  # Ollama's.
+        "dt_bias": widened(found.array("ssm_dt" if "ssm_dt" in found else "ssm_dt.bias", heads))[order],  # Ollama's.
         "out_norm": found.array("ssm_norm.weight", sizes.value),
         "out_proj": out_proj,
         "tiled_out": tiled,

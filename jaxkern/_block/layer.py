@@ -14,6 +14,7 @@ from jaxkern._block.params import GatedDeltaNetParams as Params
 from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
+from jaxkern._common.floats import wide_dtype, widened
 from jaxkern._common.layout import Layout, auto_devices, shard_count
 from jaxkern._common.masking import covered, for_gradients, only
 from jaxkern._delta_rule import split
@@ -78,7 +79,7 @@ def _project(
     options: Options, params: Params, x: Array, norm: Array | None = None
 ) -> tuple[Array, tuple[Parts, Parts, Parts, Parts]]:
     """Z, and the arguments that the convolution and the gates start with."""
-    gates = [Projection(w, dtype=jnp.promote_types(x.dtype, jnp.float32)) for w in _gate_weights(params, x)]
+    gates = [Projection(w, dtype=wide_dtype(x.dtype)) for w in _gate_weights(params, x)]
     weights = [params.q_proj, params.k_proj, params.v_proj, params.z_proj]
     settings: dict[str, Any] = {"implementation": options.projections, "config": ProjectionConfig(jointly=True)}
     results = fused_projections(x, [*weights, *gates], input_norm=norm, eps=params.eps, **settings)
@@ -151,7 +152,7 @@ def _halo(xs: Parts, history: Parts | None, width: int, ids: Array | None, axis_
     )
 
     def after(x: Array, old: Array) -> Array:  # As `[B, H, width − 1, D]`, for matrices to act on.
-        return xla.wide(transforms.portable(lambda *a: (xla.last_inputs(*a),), layout, x, old, ids)[0]).swapaxes(-3, -2)
+        return widened(transforms.portable(lambda *a: (xla.last_inputs(*a),), layout, x, old, ids)[0]).swapaxes(-3, -2)
 
     eye = jnp.broadcast_to(jnp.eye(width - 1, dtype=xs[0].dtype)[:, None], (*batch, width - 1, 1, width - 1))
     shift, ends = after(jnp.zeros((*batch, tokens, 1, width - 1), eye.dtype), eye), []

@@ -27,7 +27,7 @@ from jaxkern._common import in_place
 from jaxkern._gpu import launch
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
-from jaxkern._weights.projection import softplus_without_log1p
+from jaxkern._weights.projection import sigmoid_without_division, softplus_without_log1p
 
 THREADS = 128
 STEP_TILE = 8 * THREADS
@@ -83,8 +83,7 @@ def _wide(x: Array, wanted: Any = True) -> Array:
 
 def _sum_and_sigmoid(window: Sequence[Array], taps: Sequence[Array]) -> tuple[Array, Array]:
     y = functools.reduce(jnp.add, (x * tap for x, tap in zip(window, taps, strict=True)))
-    root = lax.rsqrt(1 + jnp.exp(-y))  # One instruction, where a division takes a subroutine.
-    return y, root * root
+    return y, sigmoid_without_division(y)
 
 
 def filtered(window: Sequence[Array], taps: Sequence[Array]) -> Array:

@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._common import in_place
 from jaxkern._gpu import lane_floats, lanes, launch, warps
 from jaxkern._gpu.launch import Refs
+from jaxkern._weights.projection import sigmoid_root
 
 WIDTH = 8  # Adjacent channels in a thread.
 HEADS = 2  # For each subwarp.
@@ -35,7 +36,7 @@ def gated_norm_obstacle(weight: Array) -> str | None:
 
 
 def output_gate(z: Array, gate: str) -> Array:
-    root = lax.rsqrt(1 + jnp.exp(-z))  # Of the sigmoid: a division takes a subroutine.
+    root = sigmoid_root(z)
     return (z * root if gate == "silu" else root) * root
 
 
@@ -105,7 +106,7 @@ def gated_norm_gradients(
                 x, logit, dy = (lanes.stack(lane_floats.widen(held, out.dtype)) for held in words)
                 norm = lax.rsqrt(_head_sum(x * x, subwarp) * (1 / size) + eps)
                 norm = lanes.stack([jnp.where(head < rows, norm, 0.0)] * WIDTH)  # Past the end, `eps` may be all.
-                root = lax.rsqrt(1 + jnp.exp(-logit))
+                root = sigmoid_root(logit)
                 unit, sigmoid = x * norm, root * root
                 gated, slope = sigmoid, sigmoid * (1 - sigmoid)
                 if gate == "silu":

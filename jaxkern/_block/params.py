@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxkern._block import checkpoints, xla
 from jaxkern._checkpoints.tensors import Tensors
 from jaxkern._common import checks, promotion, pytrees
+from jaxkern._common.floats import wide_dtype
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.weight import QuantizedWeight
 
@@ -92,7 +93,7 @@ class GatedDeltaNetParams:
         if values[0] % keys[0]:
             raise ValueError(f"num_value_heads is {values[0]}; it should be a multiple of num_key_heads, {keys[0]}")
         dtype, seeds = _float(dtype), iter(jax.random.split(key, 12))
-        wide = jnp.promote_types(dtype, jnp.float32)
+        wide = wide_dtype(dtype)
         normal = lambda fan_in, *shape: (jax.random.normal(next(seeds), shape, wide) * fan_in**-0.5).astype(dtype)
         uniform = lambda low, high: jax.random.uniform(next(seeds), values[:1], wide, low, high)
         rows = {"q": keys, "k": keys, "v": values, "z": values, "b": values[:1], "a": values[:1]}
@@ -177,7 +178,7 @@ class GatedDeltaNetState:
         taps = (w.shape[-3:] for w in (params.q_conv, params.k_conv, params.v_conv))
         q, k, v = (jnp.zeros((*batch, width - 1, heads, size), dtype) for width, heads, size in taps)
         shape = (*batch, v.shape[-2], k.shape[-1], v.shape[-1])
-        wide = jnp.promote_types(dtype, jnp.float32)
+        wide = wide_dtype(dtype)
         return cls(q, k, v, jnp.zeros(shape, wide if delta_dtype is None else _float(delta_dtype, "delta_dtype")))
 
 

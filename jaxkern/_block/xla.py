@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkern._common.floats import wide_dtype, widened
 from jaxkern._common.masking import only
 from jaxkern._delta_rule.sequences import extents
 
@@ -18,19 +19,15 @@ type Parts = tuple[Array, ...]  # One array for each of Q, K and V.
 _OUTPUT_GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 
-def wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     """In at least float32."""
-    x = wide(x)
+    x = widened(x)
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight.astype(x.dtype)
 
 
 @functools.partial(jax.checkpoint, static_argnums=(3, 4))  # Or the gradient keeps float32 copies of both.
 def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Array:
-    return (rms_norm(out, weight, eps) * _OUTPUT_GATES[gate](wide(z))).astype(out.dtype)
+    return (rms_norm(out, weight, eps) * _OUTPUT_GATES[gate](widened(z))).astype(out.dtype)
 
 
 def check_output_gate(name: str, gate: str) -> str:
@@ -47,7 +44,7 @@ def gates(logits: Sequence[Array], decay: Sequence[Array], max_beta: float) -> t
 
 
 def _filter(window: Sequence[Array], taps: Array) -> Array:
-    terms = (wide(x) * tap.astype(wide(x).dtype) for x, tap in zip(window, taps, strict=True))
+    terms = (widened(x) * tap.astype(wide_dtype(x.dtype)) for x, tap in zip(window, taps, strict=True))
     return jax.nn.silu(functools.reduce(jnp.add, terms))
 
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._common import checks, dispatch, promotion
 from jaxkern._common.dispatch import Implementation
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import shard_count
 from jaxkern._delta_rule import forms, sequences, split
 from jaxkern._delta_rule.config import DeltaRuleConfig
@@ -169,7 +170,7 @@ def ragged_gated_delta_rule(
 
 
 def pool_dtypes(q: Array) -> tuple[str, ...]:
-    return jnp.promote_types(q.dtype, jnp.float32).name, "bfloat16", "float16"
+    return wide_dtype(q.dtype).name, "bfloat16", "float16"
 
 
 def saving_obstacle(pool: Array, save_slots: Any) -> str | None:

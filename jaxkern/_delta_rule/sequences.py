@@ -12,7 +12,6 @@ from jaxkern._delta_rule.config import DeltaRuleConfig
 
 _MOST_RECURRENT_TOKENS = 8
 CHUNK = 64
-LOG2_E = 1.4426950408889634
 # The kernels' log decay is in base 2, and this is its floor. 2^WIPE is exactly 0 in float32, so a wipe (g = −inf, or a
 # document's start) needs no mask, and differences of γ stay finite and accurate.
 WIPE = -160.0

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._flash.softmax import LOG2_E
+from jaxkern._common.floats import LOG2_E
 from jaxkern._gpu import fragments, smem
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.roles import PingPong

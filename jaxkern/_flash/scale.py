@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._common import checks, promotion
+from jaxkern._common.floats import wide_dtype, widened
 
 type Scale = float | jax.Array
 
@@ -34,7 +35,7 @@ def checked_scale(q: jax.Array, scale: Any) -> Scale:
     if scale is None:
         return q.shape[-1] ** -0.5
     if isinstance(scale, jax.core.Tracer):
-        return checks.Shapes().floats("scale", scale * 1.0, "").astype(jnp.promote_types(q.dtype, jnp.float32))
+        return checks.Shapes().floats("scale", scale * 1.0, "").astype(wide_dtype(q.dtype))
     return checks.number("scale", scale)
 
 
@@ -60,13 +61,13 @@ def read_scale(scale: Scale, ref: Any, row: jax.Array | int = 0) -> Scale:
 @jax.custom_jvp
 @promotion.standard
 def _scaled(q: jax.Array, scale: Any) -> jax.Array:
-    return (q.astype(jnp.promote_types(q.dtype, jnp.float32)) * scale).astype(q.dtype)
+    return (widened(q) * scale).astype(q.dtype)
 
 
 @_scaled.defjvp
 @promotion.standard
 def _(primals: tuple, tangents: tuple) -> tuple:
     (q, scale), (dq, d_scale) = primals, tangents
-    wide = jnp.promote_types(q.dtype, jnp.float32)
+    wide = wide_dtype(q.dtype)
     finite = jnp.where(jnp.isfinite(q), q, 0).astype(wide)  # NaN in padding rows must not reach the scale's gradient.
     return _scaled(q, scale), (dq.astype(wide) * scale + finite * d_scale).astype(q.dtype)

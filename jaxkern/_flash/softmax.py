@@ -1,16 +1,15 @@
 """Softmax over tiles of scores in a warpgroup's registers, forward and backward. Exponents are kept in base 2."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._flash.scale import Scale
 from jaxkern._gpu.fragments import per_row, zeros
 
-LOG2_E = math.log2(math.e)
 # Where a row's maximum starts. It is finite so that a row of masked scores gives exp2(−inf), not exp2(NaN).
 FLOOR = -1e30
 

@@ -15,6 +15,7 @@ from jaxkern._attention import api as attention
 from jaxkern._attention import forms, heads
 from jaxkern._attention.forms import Inputs
 from jaxkern._common import checks, dispatch, promotion, transforms
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import Scale
@@ -229,6 +230,6 @@ def _attend(
 def _weights(inputs: Inputs, *, size: int, scale: float | None) -> jax.Array:
     q, k = inputs.q, inputs.k
     if not q.size:
-        return jnp.zeros((*q.shape[:-1], k.shape[-3]), jnp.promote_types(q.dtype, jnp.float32))
+        return jnp.zeros((*q.shape[:-1], k.shape[-3]), wide_dtype(q.dtype))
     form = lambda x: xla.weights(x.q, x.k.astype(q.dtype), x.blocks, _blocks(x, size), x.scale_or(scale))
     return _portable(form)(*inputs.batched())[0]

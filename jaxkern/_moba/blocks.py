@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._attention.spans import Ranges, Spans
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.masking import only
 
 MIN_SIZE, MAX_TOP_K = 16, 64  # Of the kernels.
@@ -52,7 +53,7 @@ class Blocks:
             keys = jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(k, key)
         else:  # Summing a last block that nobody picks is cheaper than slicing it off.
             keys = k[:, : k.shape[1] // self.size * self.size].reshape(len(k), -1, self.size, *k.shape[2:])
-        means = keys.mean(2, dtype=jnp.promote_types(k.dtype, jnp.float32))
+        means = keys.mean(2, dtype=wide_dtype(k.dtype))
         return only(first >= 0, means[:, : self.slots])
 
     def sanitize(self, picks: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jaxkern._flash.scale import Scale
 from jaxkern._moba.blocks import MAX_TOP_K, MIN_SIZE, Blocks
 from jaxkern._moba.config import MobaConfig
 from jaxkern._moba.lists import Box, Lists, Pieces, invert
-from jaxkern._moba.sums import ENTRIES_A_KEY, Slabs
+from jaxkern._moba.sums import ENTRIES_A_KEY, PartialSums
 
 
 def kernels(choice: Choice) -> ModuleType:
@@ -159,15 +159,15 @@ def gradients(
     piece = kernels(choice).backward_keys(blocks.size, k)
     walk = _Walk.of(k, picks, blocks, config, piece, head_bytes=2 * 4 * keys * dim)
     box = walk.box
-    shape, slabs = (box.batch, keys, box.kv_heads), Slabs(box, keys, blocks.size, walk.run_length)
-    spare = slabs.spare_rows if deterministic else 0
+    shape, partials = (box.batch, keys, box.kv_heads), PartialSums(box, keys, blocks.size, walk.run_length)
+    spare = partials.spare_rows if deterministic else 0
 
     def add_box(corner: tuple, picked: jax.Array, lists: Lists, state: tuple) -> tuple:
         dq, *sums = state
-        targets = slabs.targets(lists) if spare else None
+        targets = partials.targets(lists) if spare else None
         parts, *sums = kernels(choice).backward(queries, k, v, lists, box, walk.pieces, scale, sums, targets)
         dq = _with_part(dq, corner, _part(dq, corner, box.shape) + _sum_parts(parts, picked))
-        return dq, *(slabs.fold(lists, x) if spare else x for x in sums)
+        return dq, *(partials.fold(lists, x) if spare else x for x in sums)
 
     def add_heads(batch: jax.Array, kv_head: jax.Array, totals: tuple) -> tuple:
         corner = batch, jnp.int32(0), kv_head

@@ -1,7 +1,8 @@
 """Sums dK and dV in a fixed order, although several runs may share a block.
 
 Atomic additions have no order, so no two runs may add to the same row. A list's first run adds to its block's rows of
-the sums. Each further run gets a slab of spare rows behind them, and XLA adds a list's slabs up afterwards.
+the sums. Each further run gets a block of spare rows behind them for its partial sums, as in split-K, and XLA adds
+a list's partial sums up afterwards.
 """
 
 from typing import NamedTuple
@@ -13,11 +14,11 @@ from jaxkern._common.masking import only
 from jaxkern._common.sorting import count_below
 from jaxkern._moba.lists import Box, Lists, Run
 
-# A run takes at least this many entries for each key of its block. The slabs then need an eighth of dQ's parts.
+# A run takes at least this many entries for each key of its block. The spare rows are then an eighth of dQ's parts.
 ENTRIES_A_KEY = 32
 
 
-class Slabs(NamedTuple):
+class PartialSums(NamedTuple):
     """For sums of `[box.batch · keys · box.kv_heads + spare_rows, D]`, and runs of at most `run_length`."""
 
     box: Box
@@ -36,7 +37,7 @@ class Slabs(NamedTuple):
 
     @property
     def _in_a_list(self) -> int:
-        """The most slabs. A query picks a block at most once."""
+        """The most partial sums. A query picks a block at most once."""
         return (self.box.tokens * self.box.group - 1) // self.run_length
 
     @property
@@ -52,18 +53,20 @@ class Slabs(NamedTuple):
     def targets(self, lists: Lists) -> jax.Array:
         """`[runs, 2]`: the row to which each run adds for its block's first key, and the step to the next key's."""
         home, further = self._survey(lists)
-        slab = self._first_spare + (jnp.cumsum(further, dtype=jnp.int32) - 1) * self.size
-        return jnp.stack([jnp.where(further, slab, home), jnp.where(further, 1, self.box.kv_heads)], 1, dtype=jnp.int32)
+        spare = self._first_spare + (jnp.cumsum(further, dtype=jnp.int32) - 1) * self.size
+        return jnp.stack(
+            [jnp.where(further, spare, home), jnp.where(further, 1, self.box.kv_heads)], 1, dtype=jnp.int32
+        )
 
     def fold(self, lists: Lists, sums: jax.Array) -> jax.Array:
-        """`sums` with the slabs added to their blocks, and cleared."""
+        """`sums` with the partial sums added to their blocks, and cleared."""
         homes, further = self._survey(lists)
         run = count_below(jnp.cumsum(further, dtype=jnp.int32), jnp.arange(1, self.number + 1, dtype=jnp.int32))
-        home = jnp.take(homes, run, fill_value=len(sums))  # An unused slab's lies past the end.
-        slabs = sums[self._first_spare :].reshape(self.number, self.size, -1)
+        home = jnp.take(homes, run, fill_value=len(sums))  # Past the end, for spare rows that no run took.
+        partials = sums[self._first_spare :].reshape(self.number, self.size, -1)
         for distance in (1 << n for n in range((self._in_a_list - 1).bit_length())):  # Running sums within each list.
-            earlier = only(home[distance:] == home[:-distance], slabs[:-distance])
-            slabs += jnp.pad(earlier, ((distance, 0), (0, 0), (0, 0)))
+            earlier = only(home[distance:] == home[:-distance], partials[:-distance])
+            partials += jnp.pad(earlier, ((distance, 0), (0, 0), (0, 0)))
         last = jnp.pad(home[1:] != home[:-1], (0, 1), constant_values=True)
         rows = jnp.where(last, home, len(sums))[:, None] + jnp.arange(self.size, dtype=jnp.int32) * self.box.kv_heads
-        return sums.at[rows].add(slabs, mode="drop").at[self._first_spare :].set(0)
+        return sums.at[rows].add(partials, mode="drop").at[self._first_spare :].set(0)

@@ -9,6 +9,7 @@ from jax import lax
 from jaxkern._attention import xla as dense
 from jaxkern._attention.scoring import Scoring, scaled
 from jaxkern._attention.xla import by_kv_head, in_chunks, product, softmax
+from jaxkern._common.floats import widened
 from jaxkern._common.masking import only
 from jaxkern._flash.scale import Scale
 from jaxkern._moba.blocks import Blocks
@@ -51,7 +52,7 @@ def attend(
     row, kv_head = jnp.arange(batch)[:, None, None, None], jnp.arange(heads)[:, None] // (heads // k.shape[2])
     # Many queries gather each key, and its gradient has to be summed in float32. A few must not read all of V.
     many = q.shape[1] * (picks.shape[3] + 1) * blocks.size >= k.shape[1]
-    k, v = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) if many else x for x in (k, v))
+    k, v = (widened(x) if many else x for x in (k, v))
 
     def chunk(_: Any, q: jax.Array, picks: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
         key, seen = _keys(picks, low, high, blocks.size)

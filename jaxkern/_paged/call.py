@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._common import checks, dispatch, transforms, triton_support
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern._flash.scale import checked_scale, scale_input, split_scale
 from jaxkern._paged.batch import FAR, Batch, Options
@@ -98,7 +99,7 @@ class Inputs(NamedTuple):
         if not table.size:
             table = jnp.full_like(kv_lens, -1)[..., None]
         if sinks is not None:
-            sinks = jnp.broadcast_to(sinks.astype(jnp.promote_types(q.dtype, jnp.float32)), (*q.shape[:-3], len(sinks)))
+            sinks = jnp.broadcast_to(sinks.astype(wide_dtype(q.dtype)), (*q.shape[:-3], len(sinks)))
         scale = None if scale is None else jnp.broadcast_to(scale, q.shape[:-3])
         return Inputs(q, cache, sinks, table, kv_lens, cu_q_lens, q_offsets, scale, blocks)
 
@@ -143,7 +144,7 @@ def run(
     """
     if inputs.is_empty:
         q = inputs.q
-        return jnp.zeros_like(q), jnp.full_like(q[..., 0], -jnp.inf, jnp.promote_types(q.dtype, jnp.float32))
+        return jnp.zeros_like(q), jnp.full_like(q[..., 0], -jnp.inf, wide_dtype(q.dtype))
 
     def shaped(form: Callable[[Inputs], Results], q: jax.Array, *rest: Any) -> Results:
         out, lse = form(Inputs(q, *rest))

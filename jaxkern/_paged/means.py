@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.transforms import vary_like
 from jaxkern._paged.formats.rotation import rotate
 from jaxkern._paged.indexing import inside, take
@@ -21,7 +22,7 @@ STEP_ELEMENTS = 2**24  # A bound on the keys that one step reads.
 def zeros(k_pages: Pages) -> jax.Array:
     """`[num_pages, 1, Hkv, D]`, which has its heads where the pages do, and so is sharded as they are."""
     pages, _, *heads = k_pages.shape
-    dtype = jnp.float32 if isinstance(k_pages, PackedPages) else jnp.promote_types(k_pages.dtype, jnp.float32)
+    dtype = jnp.float32 if isinstance(k_pages, PackedPages) else wide_dtype(k_pages.dtype)
     return jnp.zeros((pages, 1, *heads), dtype)
 
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._common import checks, promotion
+from jaxkern._common.floats import wide_dtype
 
 
 @promotion.standard
@@ -52,7 +53,7 @@ def _parts(name: str, parts: Any) -> list[Any]:
 
 @jax.jit
 def _merge(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    wide = jnp.promote_types(outs[0].dtype, jnp.float32)
+    wide = wide_dtype(outs[0].dtype)
     logits = jnp.stack(lses).astype(wide)
     peak = lax.stop_gradient(logits.max(axis=0))
     empty = peak == -jnp.inf

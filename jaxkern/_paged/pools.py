@@ -8,10 +8,10 @@ is a single sum, to which each read adds its own rows in place.
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._common import promotion
+from jaxkern._common.floats import wide_dtype
 from jaxkern._paged.batch import Batch
 from jaxkern._paged.indexing import take
 from jaxkern._paged.packed import PackedPages
@@ -32,7 +32,7 @@ class Pool(NamedTuple):
 
 def widened(batch: Batch) -> Batch:
     """With a `Pool` for each float side. The gradients of several calls on the result add up in the wide dtype."""
-    wide = jnp.promote_types(batch.q.dtype, jnp.float32)
+    wide = wide_dtype(batch.q.dtype)
     pool = lambda x: x if isinstance(x, PackedPages | Pool) else Pool(lax.stop_gradient(x), x.astype(wide))
     return batch._replace(k_pages=pool(batch.k_pages), v_pages=pool(batch.v_pages))
 

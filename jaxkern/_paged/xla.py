@@ -13,6 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._common import promotion
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.transforms import largest, vary_like
 from jaxkern._paged import pools
 from jaxkern._paged.batch import Batch, Options, owners
@@ -60,7 +61,7 @@ def _(options: Options, primals: tuple, tangents: tuple) -> tuple:
 def _attend_groups(options: Options, batch: Batch, carriers: list[Carrier]) -> tuple[jax.Array, jax.Array]:
     q, sequences = batch.q, batch.sequences
     (tokens, q_heads, dim), kv_heads = q.shape, batch.kv_heads
-    count, wide = len(batch.table), jnp.promote_types(q.dtype, jnp.float32)
+    count, wide = len(batch.table), wide_dtype(q.dtype)
 
     # Tiles as long as the mean sequence waste at most half of their rows.
     tile = min(TILE_TOKENS, options.max_q_len, max(tokens // count, 1))

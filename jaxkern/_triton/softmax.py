@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from jaxkern._common import floats
 from jaxkern._triton import rows
 from jaxkern._triton.products import dot
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(floats.LOG2_E)
 # Where a row's maximum starts. It is finite so that a row of masked scores gives exp2(−inf), not exp2(NaN).
 FLOOR = tl.constexpr(-1e30)
 HIDDEN = tl.constexpr(-math.inf)

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import auto_devices
 from jaxkern._weights import xla
 from jaxkern._weights.lora import AnyWeight, LoraWeight
@@ -72,7 +73,7 @@ def _whole(x: jax.Array, axis: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _join(x_dtype: jnp.dtype, projection: Projection, results: list[jax.Array]) -> Any:
-    wide, rest, products = jnp.promote_types(x_dtype, jnp.float32), iter(results), []
+    wide, rest, products = wide_dtype(x_dtype), iter(results), []
     for weight in given_weights(projection):
         product = next(rest)
         if isinstance(weight, LoraWeight):

@@ -30,7 +30,7 @@ from jaxkern._gpu.ptx import Ref
 from jaxkern._gpu.ring import Ring
 from jaxkern._gpu.sm90 import tiles, wgmma
 from jaxkern._gpu.sm90.wgmma import Pending, Tile
-from jaxkern._weights.projection import Projection
+from jaxkern._weights.projection import Projection, sigmoid_without_division
 
 CONSUMERS, SUMS, STAGES = 2, 256, 4
 ROWS, PARTS = CONSUMERS * tiles.SIZE, SUMS // tiles.SIZE
@@ -194,11 +194,6 @@ def suits_gated(x: Array | jax.ShapeDtypeStruct, projection: Projection) -> bool
     return is_plain and math.prod(grid(x, pair)) >= MIN_WAVES * device.sm_count()
 
 
-def sigmoid(x: Array) -> Array:
-    root = lax.rsqrt(1 + jnp.exp(-x))  # One instruction, where a division takes a subroutine.
-    return root * root
-
-
 def gated(x: Array, gate: Any, up: Any, *, keep: bool = False) -> list[Array]:
     """`silu(x·gateᵀ) ⊙ (x·upᵀ)`, rounded once. With `keep`, the two products follow it."""
 
@@ -207,7 +202,7 @@ def gated(x: Array, gate: Any, up: Any, *, keep: bool = False) -> list[Array]:
             if keep:
                 place.store(refs.gate, n, g)
                 place.store(refs.up, n, u)
-            place.store(refs.y, n, g * sigmoid(g) * u)
+            place.store(refs.y, n, g * sigmoid_without_division(g) * u)
 
     outputs = dict.fromkeys(["y", "gate", "up"] if keep else ["y"], jax.ShapeDtypeStruct((len(x), len(gate)), x.dtype))
     weights, epilogue = (gate.astype(x.dtype), up.astype(x.dtype)), lambda *at: functools.partial(finish, *at)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._common import pytrees
+from jaxkern._common.floats import wide_dtype
 from jaxkern._weights.lora import AnyWeight
 from jaxkern._weights.weight import Weight
 
@@ -90,7 +91,7 @@ def is_linear(projection: Projection) -> bool:
 def product_dtype(projection: Projection, x_dtype: DTypeLike) -> DTypeLike:
     """A bare product is rounded as it leaves the accumulators, which saves a pass over it. Others stay wide."""
     bare = projection.up is None and projection.epilogue is None and projection.dtype == x_dtype
-    return x_dtype if bare else jnp.promote_types(x_dtype, jnp.float32)
+    return x_dtype if bare else wide_dtype(x_dtype)
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -128,3 +129,13 @@ def softplus_without_log1p(x: jax.Array) -> jax.Array:
     e = jnp.exp(-jnp.abs(x))
     series = e * (1 - e * (1 / 2 - e * (1 / 3 - e * (1 / 4))))
     return jnp.maximum(x, 0) + jnp.where(e < 1 / 32, series, jnp.log(1 + e))
+
+
+def sigmoid_root(x: jax.Array) -> jax.Array:
+    """For Mosaic: the sigmoid's square root is one instruction, where a division takes a subroutine."""
+    return jax.lax.rsqrt(1 + jnp.exp(-x))
+
+
+def sigmoid_without_division(x: jax.Array) -> jax.Array:
+    root = sigmoid_root(x)
+    return root * root

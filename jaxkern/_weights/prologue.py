@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._common.floats import widened
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Prologue:
         """In XLA, and in at least float32 until the result is rounded to the dtype of `x`."""
         if not self:
             return x
-        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        y = widened(x)
         if self.norm is not None:
             y = y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.eps)
             y = y * lax.broadcast_to_rank(self.norm, y.ndim).astype(y.dtype)

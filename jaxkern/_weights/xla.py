@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jaxkern._common import promotion
+from jaxkern._common.floats import wide_dtype
 from jaxkern._weights.projection import Projection, finish, product_dtype, weights_of
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
@@ -24,7 +25,7 @@ def dequantize(weight: QuantizedWeight, dtype: DTypeLike) -> jax.Array:
 
 
 def _times(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
-    precision = "highest" if x.dtype == jnp.promote_types(x.dtype, jnp.float32) else "default"
+    precision = "highest" if x.dtype == wide_dtype(x.dtype) else "default"
     return jnp.einsum("...k,nk->...n", x, matrix, precision=precision, preferred_element_type=dtype)
 
 
@@ -87,7 +88,7 @@ def project(x: jax.Array, projections: Sequence[Projection], multiply: Multiply 
 
 def epilogue(projection: Projection, products: Sequence[jax.Array], x_dtype: DTypeLike) -> list[jax.Array]:
     """A projection's results from its products."""
-    widen = lambda arrays: [array.astype(jnp.promote_types(x_dtype, jnp.float32)) for array in arrays]
+    widen = lambda arrays: [array.astype(wide_dtype(x_dtype)) for array in arrays]
     is_bare = projection.up is None and projection.epilogue is None
     results = products if is_bare else finish(projection.epilogue, widen(products), widen(projection.operands))
     return [result.astype(projection.dtype) for result in results]

@@ -13,6 +13,7 @@ import jaxkern
 from jaxkern import Projection
 from jaxkern._common import device, dispatch
 from jaxkern._common.dispatch import Implementation
+from jaxkern._common.floats import wide_dtype, widened
 from jaxkern._weights import dense_product
 from jaxkern._weights.projection import swiglu
 from jaxkern._weights.prologue import Prologue
@@ -21,10 +22,6 @@ from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
 
 _MOST_PAIRS = 2**20
-
-
-def wide(x: Array) -> jnp.dtype:
-    return jnp.promote_types(x.dtype, jnp.float32)
 
 
 def mosaic_or_xla(implementation: Implementation | None) -> Implementation | None:
@@ -79,9 +76,9 @@ def feed_forward(config: Config, layer: Layer, x: Array, implementation: Impleme
 
     h = rms_norm(config, x, layer.mlp_norm)
     projections = [
-        Projection(w.router, dtype=wide(x)),
+        Projection(w.router, dtype=wide_dtype(x.dtype)),
         Projection(w.shared.gate_proj, w.shared.up_proj),
-        Projection(w.shared_gate, dtype=wide(x)).sigmoid(),
+        Projection(w.shared_gate, dtype=wide_dtype(x.dtype)).sigmoid(),
     ]
     scores, inner, gate = jaxkern.fused_projections(h, projections, implementation=implementation)
     weights, chosen = sharding.split_like(x, functools.partial(_route, config), scores)
@@ -122,7 +119,7 @@ def _mlp_in_kernels(choice: dispatch.Choice, config: Config, x: Array, norm: Arr
 def _mlp_by_projections(config: Config, implementation: Implementation | None, x: Array, norm: Array, w: MLP) -> Array:
     @jax.checkpoint
     def finish(x: Array, gate: Array, up: Array, down: Matrix) -> Array:
-        inner = swiglu(gate.astype(wide(x)), up.astype(wide(x))).astype(x.dtype)
+        inner = swiglu(widened(gate), widened(up)).astype(x.dtype)
         return _add_product(x, inner, down, implementation)
 
     return finish(x, *_project_norm(config, x, norm, [w.gate_proj, w.up_proj], implementation), w.down_proj)
@@ -175,5 +172,5 @@ def head(model: Model) -> Matrix:
 
 def unembed(weight: Matrix, h: Array, implementation: Implementation | None) -> Array:
     """The logits of normalised hidden states, in at least float32."""
-    projection = Projection(weight, dtype=wide(h))
+    projection = Projection(weight, dtype=wide_dtype(h.dtype))
     return jaxkern.fused_projections(h, [projection], implementation=mosaic_or_xla(implementation))[0]

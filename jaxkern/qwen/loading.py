@@ -21,6 +21,7 @@ from jaxkern._checkpoints import gguf_header, gguf_parts, hf_folder, rows
 from jaxkern._checkpoints.hf import open_hf
 from jaxkern._checkpoints.tensors import KV_SCALES, Tensors
 from jaxkern._common import promotion
+from jaxkern._common.floats import wide_dtype
 from jaxkern.qwen import gguf_config
 from jaxkern.qwen.config import LINEAR, Config, indices
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, MoE, cast, dtype_name, is_dense
@@ -85,7 +86,7 @@ def _load_hf(source: str | os.PathLike[str], dtype: str, progress: bool | None) 
 
 def _from_hf(c: Config, found: Tensors, settings: Mapping[str, Any], dtype: str) -> Model:
     text = Tensors(found, "model.language_model" if found.has_matrix("model.language_model.embed_tokens") else "model")
-    norm = lambda at, name, size: 1 + at.array(f"{name}.weight", size).astype(jnp.promote_types(dtype, jnp.float32))
+    norm = lambda at, name, size: 1 + at.array(f"{name}.weight", size).astype(wide_dtype(dtype))
 
     def mixer(at: Tensors, kind: str) -> GatedDeltaNetParams | Attention:
         if kind == LINEAR:
@@ -142,7 +143,7 @@ def _load_gguf(source: str | os.PathLike[str], dtype: str, progress: bool | None
 def _from_gguf(c: Config, tensors: dict[str, Any], metadata: Mapping[str, Any], dtype: str) -> Model:
     """It empties `tensors` as it goes, so that only one layer is held twice."""
     found = Tensors(tensors)
-    norm = lambda at, name, size: at.array(f"{name}.weight", size).astype(jnp.promote_types(dtype, jnp.float32))
+    norm = lambda at, name, size: at.array(f"{name}.weight", size).astype(wide_dtype(dtype))
 
     def moe(at: Tensors) -> MoE:
         count, inner, hidden = c.num_experts, c.moe_intermediate_size, c.hidden_size

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxkern import GatedDeltaNetParams, LoraWeight, QuantizedWeight
 from jaxkern._common import checks, promotion, pytrees
+from jaxkern._common.floats import wide_dtype
 from jaxkern.qwen.config import LINEAR, Config
 
 type Matrix = Any  # An array, a QuantizedWeight or a LoraWeight.
@@ -143,7 +144,7 @@ def cast[T](weights: T, dtype: str) -> T:
 
     def one(path: tuple, x: Any) -> Any:
         is_small = x.ndim == 1 or jax.tree_util.keystr(path).endswith("_conv")
-        return x.astype(jnp.promote_types(dtype, jnp.float32) if is_small else dtype) if is_dense(x) else x
+        return x.astype(wide_dtype(dtype) if is_small else dtype) if is_dense(x) else x
 
     return jax.tree.map_with_path(one, weights, is_leaf=lambda node: isinstance(node, QuantizedWeight))
 
@@ -164,7 +165,7 @@ def init(
     c, name = config if isinstance(config, Config) else Config.from_dict(config), dtype_name(dtype)
     hidden, count = c.hidden_size, itertools.count()
     new_key = lambda: jax.random.fold_in(key, next(count))
-    ones = lambda size: jnp.ones(size, jnp.promote_types(name, jnp.float32))
+    ones = lambda size: jnp.ones(size, wide_dtype(name))
     small = lambda *shape: _normal(new_key(), shape, name)
     packed = lambda x: x if weight_format is None else QuantizedWeight.quantize(x, weight_format)
     large = lambda *shape: packed(small(*shape))

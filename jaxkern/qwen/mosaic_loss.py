@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._common import in_place
-from jaxkern._flash.softmax import LOG2_E
+from jaxkern._common.floats import LOG2_E
 from jaxkern._gpu import fragments, masks
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.sm90 import tiles

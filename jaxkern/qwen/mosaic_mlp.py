@@ -18,7 +18,7 @@ from jaxkern._gpu.launch import Refs
 from jaxkern._weights import dense_product, xla
 from jaxkern._weights.dense_product import Place
 from jaxkern._weights.forms import PROJECTION_RESIDUALS
-from jaxkern._weights.projection import Projection
+from jaxkern._weights.projection import Projection, sigmoid_without_division
 from jaxkern._weights.prologue import Prologue
 
 _INPUTS = {"x": "B .", "norm": ".", "gate_proj": ". .", "up_proj": ". .", "down_proj": ". ."}
@@ -59,7 +59,7 @@ def _join_gradients(dy: Array, down: Array, gate: Array, up: Array) -> tuple[Arr
     def finish(refs: Refs, place: Place, sums: list[Array]) -> None:
         for n, dinner in enumerate(sums):
             g, u = place.load(n)
-            sigmoid = dense_product.sigmoid(g)
+            sigmoid = sigmoid_without_division(g)
             silu = g * sigmoid
             results = silu * u, dinner * u * (sigmoid + silu * (1 - sigmoid)), dinner * silu
             # Rounded before the first store, they take half the registers.

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 import jaxkern
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern.qwen import layers, mosaic_loss, sharding
 from jaxkern.qwen.config import Config
@@ -173,7 +174,7 @@ def _(implementation: Implementation | None, choice: dispatch.Choice | None, pri
         value, d_head, d_h = _piece_gradients(implementation, choice, head, *piece)
         return [total + d.astype(total.dtype) for total, d in zip(sums, floats(d_head), strict=True)], (value, d_h)
 
-    zeros = [jnp.zeros_like(x, layers.wide(h)) for x in floats(head)]
+    zeros = [jnp.zeros_like(x, wide_dtype(h.dtype)) for x in floats(head)]
     d_head, (values, d_h) = lax.scan(add, zeros, (h, targets))
     pairs = zip([*d_head, d_h], floats(tangents[:2]), strict=True)
     return values.sum(), sum(jnp.sum(d.astype(values.dtype) * t.astype(values.dtype)) for d, t in pairs)

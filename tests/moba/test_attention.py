@@ -9,7 +9,7 @@ import pytest
 
 import jaxkern
 from jaxkern._moba.lists import Box, invert
-from jaxkern._moba.sums import Slabs
+from jaxkern._moba.sums import PartialSums
 from reference import moba as reference
 from tests.helpers import TRITON, assert_close, assert_same_bits, limit, on_triton_gpu, only_kernels, upcast
 from tests.moba.cases import check_moba, check_routing, compare, documents, problem, random_blocks, results, select
@@ -96,25 +96,30 @@ def test_blocks_that_end_within_a_tile(implementation, block_size, dim):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_slabs_give_each_run_rows_of_its_own_and_lose_nothing(seed):
+def test_partial_sums_give_each_run_rows_of_its_own_and_lose_nothing(seed):
     rng, box, size, slots = np.random.default_rng(seed), Box(2, 30, 2, 2, 1), 3, 4
     picked = rng.choice(np.arange(-1, slots), (*box.shape, 1), p=[0.1, 0.6, 0.2, 0.1, 0])
-    slabs, values = Slabs(box, slots * size, size, run_length=4 + seed), rng.integers(1, 9, (99, size, 1))
+    partials, values = PartialSums(box, slots * size, size, run_length=4 + seed), rng.integers(1, 9, (99, size, 1))
 
     @jax.jit
     def run(picked):
-        lists = invert(picked, jnp.tile(jnp.arange(slots) * size, (2, 1)), box, (0, 0, 0), slabs.run_length)
-        return lists, slabs.targets(lists)
+        lists = invert(picked, jnp.tile(jnp.arange(slots) * size, (2, 1)), box, (0, 0, 0), partials.run_length)
+        return lists, partials.targets(lists)
 
     lists, targets = jax.device_get(run(picked))
-    want, sums = np.zeros((2, slots * size, 2, 1)), np.zeros((2 * slots * size * 2 + slabs.spare_rows, 1), np.float32)
+    want, sums = (
+        np.zeros((2, slots * size, 2, 1)),
+        np.zeros((2 * slots * size * 2 + partials.spare_rows, 1), np.float32),
+    )
     for (_, count, batch, head, key), (first, step), value in zip(lists.runs, targets, values, strict=False):
         if count:
             rows = first + step * np.arange(size)
             assert not sums[rows].any()
             sums[rows] = value
             want[batch, key : key + size, head] += value
-    np.testing.assert_array_equal(jax.jit(slabs.fold)(lists, sums).ravel(), np.pad(want.ravel(), (0, slabs.spare_rows)))
+    np.testing.assert_array_equal(
+        jax.jit(partials.fold)(lists, sums).ravel(), np.pad(want.ravel(), (0, partials.spare_rows))
+    )
 
 
 @pytest.mark.sweep

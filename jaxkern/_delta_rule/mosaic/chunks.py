@@ -208,3 +208,8 @@ def scores(q: Ref, k: Ref, gates: Ref, scale: Scale) -> jax.Array:
     columns = tiles.column_vector(gates.at[Gate.K_NORM]) * tiles.column_vector(gates.at[Gate.BETA])
     weighted = products * tiles.by_column(columns) * tiles.by_row(rows) * decay_matrix(gates)
     return masks.lower(weighted).astype(q.dtype)
+
+
+def wide(tile: Ref) -> jax.Array:
+    """A tile of shared memory, in float32."""
+    return tiles.widen(tiles.load(tile))

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Gate, Prepared, Tokens
-from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE
+from jaxkern._delta_rule.sequences import CHUNK, WIPE
 from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import fragments, launch, masks, roles
 from jaxkern._gpu.launch import Refs

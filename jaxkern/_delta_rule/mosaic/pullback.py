@@ -342,10 +342,6 @@ class _Results:
         plgpu.barrier_arrive(self.refs.scan_done)
 
 
-def _wide(ref: Ref) -> jax.Array:
-    return tiles.widen(tiles.load(ref))
-
-
 def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -> steps.State:
     refs, stage, own = block.refs, block.refs.ring.stage(n), launch.warpgroup()
     q, k, dout, gates = refs.ring.at(stage)
@@ -400,12 +396,12 @@ def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[
     sums[2] = overlap * chunks.chunk_decay(gates)
 
     dq = queue.finish(querying)[0] * tiles.by_row(factor(Gate.QUERY))
-    dq, reading = _now((dq, (dq * _wide(q)).sum(1)))
+    dq, reading = _now((dq, (dq * chunks.wide(q)).sum(1)))
     dk = queue.finish(recalling)[0] * tiles.by_row(-factor(Gate.READ))
-    sums[0] = reading + (dk * _wide(k)).sum(1)
+    sums[0] = reading + (dk * chunks.wide(k)).sum(1)
     (written,) = queue.finish(writing)
     fade = jnp.exp2(gates[Gate.GAMMA, CHUNK - 1] - factor(Gate.GAMMA)) * factor(Gate.K_NORM)
-    sums[1] = (written * _wide(k)).sum(1) * fade
+    sums[1] = (written * chunks.wide(k)).sum(1) * fade
     dk = _now(dk + written * tiles.by_row(factor(Gate.WRITE)))
     plgpu.commit_smem()
     plgpu.barrier_arrive(refs.states_done)
@@ -415,11 +411,11 @@ def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[
 def _project(refs: Refs, grads: Sequence[jax.Array], inputs: Sequence[Ref], gates: Ref) -> list[jax.Array]:
     """Turns dQ and dK with the normalising factors held fixed into the whole gradients."""
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
-        refs.along[launch.warpgroup(), index] = (grad * _wide(x)).sum(1)
+        refs.along[launch.warpgroup(), index] = (grad * chunks.wide(x)).sum(1)
     roles.meet(refs.met)
     projected = []
     for index, gate in enumerate((Gate.Q_NORM, Gate.K_NORM)):
         along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in range(PANELS))
         norm = tiles.row_vector(gates.at[gate])
-        projected.append(grads[index] - _wide(inputs[index]) * tiles.by_row(along * norm * norm))
+        projected.append(grads[index] - chunks.wide(inputs[index]) * tiles.by_row(along * norm * norm))
     return projected

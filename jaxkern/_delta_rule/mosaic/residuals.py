@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._delta_rule.config import DeltaRuleConfig
 from jaxkern._delta_rule.mosaic import chunks, sweep
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, Tokens
-from jaxkern._delta_rule.sequences import LOG2_E, WIPE
+from jaxkern._delta_rule.sequences import WIPE
 
 
 def keep(dims: Dims, results: dict[str, jax.Array]) -> tuple[jax.Array, ...]:

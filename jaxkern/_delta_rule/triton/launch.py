@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxkern._common import device
+from jaxkern._common.floats import LOG2_E
 from jaxkern._common.masking import only
 from jaxkern._delta_rule import sequences
 from jaxkern._delta_rule.config import DeltaRuleConfig
-from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE, Span
+from jaxkern._delta_rule.sequences import CHUNK, WIPE, Span
 from jaxkern._delta_rule.triton.gradients import delta_rule_gradients
 from jaxkern._delta_rule.triton.prepare import delta_rule_prepare
 from jaxkern._delta_rule.triton.scan import delta_rule_recurrent, delta_rule_scan

@@ -50,7 +50,7 @@ def backward(
 ) -> tuple[jax.Array, ...]:
     """dQ `[*box.shape, picks, pieces, D]`, of which only picks are written; and `sums` with dK and dV added.
 
-    `sums` are two float32 arrays `[box.batch · T · box.kv_heads, D]`, or else as `Slabs` lays them out for `targets`.
+    `sums` are two float32 arrays `[box.batch · T · box.kv_heads, D]`, or with `targets` in the layout of `PartialSums`.
     """
     (*_, heads, dim), keys, pieces = queries.q.shape, cut.keys, cut.number
     tile = KeyTile(keys, dim)

@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._attention.xla import in_chunks, softmax, wide
+from jaxkern._attention.xla import in_chunks, softmax
+from jaxkern._common.floats import wide_dtype
 from jaxkern._moba.paged.routing import share
 from jaxkern._paged.batch import FAR, Batch, Options, Sequences
 from jaxkern._paged.call import Results
@@ -117,7 +118,7 @@ class _Call:
         head = jnp.where(lane < kv_heads, lane, (lane - kv_heads) // batch.group)
 
         # Widened, because the gradients of a query's parts add up.
-        q = take(tokens.q.reshape(-1, dim).astype(wide(tokens.q)), entry // parts).astype(tokens.q.dtype)
+        q = take(tokens.q.reshape(-1, dim).astype(wide_dtype(tokens.q.dtype)), entry // parts).astype(tokens.q.dtype)
         queries = Sequences(q_start, q_len, q_offset, jnp.full_like(q_len, size))
         longest = min(count, self.options.max_q_len) * batch.group
         out, lse = self.run(q, queries, sequence, head, block[:, None], longest)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._common.floats import wide_dtype
 from jaxkern._gpu import lanes, warps
 
 S1, S2 = b"jaxkern S1", b"jaxkern S2"
@@ -30,7 +31,7 @@ def _matrix(dim: int) -> np.ndarray:
 
 def rotate(x: jax.Array, *, back: bool = False) -> jax.Array:
     """Rotates the last axis, or rotates it back. The result is at least float32."""
-    dim, wide = x.shape[-1], jnp.promote_types(x.dtype, jnp.float32)
+    dim, wide = x.shape[-1], wide_dtype(x.dtype)
     matrix = (_matrix(dim) if back else _matrix(dim).T).astype(x.dtype)
     return jnp.dot(x, matrix, precision="highest", preferred_element_type=wide) * dim**-0.5
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxkern._flash.softmax import FLOOR, LOG2_E, Softmax
+from jaxkern._common.floats import LOG2_E
+from jaxkern._flash.softmax import FLOOR, Softmax
 from jaxkern._gpu import lane_floats, lanes, warps
 from jaxkern._gpu.launch import Refs, divide, launch
 from jaxkern._paged.batch import Batch

@@ -18,7 +18,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._flash.softmax import FLOOR, LOG2_E
+from jaxkern._common.floats import LOG2_E
+from jaxkern._flash.softmax import FLOOR
 from jaxkern._gpu import cp_async, lane_floats, lanes, smem, warps
 from jaxkern._gpu.launch import Refs, divide, warpgroup
 from jaxkern._paged.batch import Batch, pool_head

@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._flash.key_tile import Queries
-from jaxkern._flash.softmax import LOG2_E
 from jaxkern._gpu import cp_async, fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.fragments import per_row, zeros

@@ -149,11 +149,11 @@ def _through_states(refs: Refs, queried: jax.Array, recalled: jax.Array) -> Sums
     since_start = levels.before(inclusive=True).factor(g)
     dq = queried * since_start * chunks.down(table, Gate.QUERY)
     dq, dk = _now((dq, recalled * since_start * -chunks.down(table, Gate.READ)))
-    tiles.store(refs.dexponents.at[0], dq * levels.wide(q) + dk * levels.wide(k))
+    tiles.store(refs.dexponents.at[0], dq * chunks.wide(q) + dk * chunks.wide(k))
 
     until_end = levels.after(inclusive=False).factor(g) * chunks.down(table, Gate.K_NORM)
     written = _now(plgpu.load(refs.written, layout=fragments.MATRIX) * until_end)
-    writing, beta = written * levels.wide(k), chunks.down(table, Gate.BETA)
+    writing, beta = written * chunks.wide(k), chunks.down(table, Gate.BETA)
     dk, dbeta = _now((dk + written * beta, writing.sum(1)))
     tiles.store(refs.dexponents.at[1], writing * beta)
     return dq, dk, _spread(refs, levels.after(inclusive=True), levels.before(inclusive=False)), dbeta
@@ -161,8 +161,8 @@ def _through_states(refs: Refs, queried: jax.Array, recalled: jax.Array) -> Sums
 
 def _own_pairs(refs: Refs, sums: Sums) -> Sums:
     """Adds P's diagonal, which has no decay."""
-    (dq, dk, dg, dbeta), weight = sums, masks.diagonal(levels.wide(refs.weights.at[0]))
-    q, k = levels.wide(refs.q_tiles.at[0]), levels.wide(refs.k_tiles.at[0])
+    (dq, dk, dg, dbeta), weight = sums, masks.diagonal(chunks.wide(refs.weights.at[0]))
+    q, k = chunks.wide(refs.q_tiles.at[0]), chunks.wide(refs.k_tiles.at[0])
     factor = tiles.by_row(weight * tiles.row_vector(refs.table.at[Gate.BETA]))
     return _now((dq + k * factor, dk + q * factor, dg, dbeta + weight * (q * k).sum(1)))
 
@@ -173,18 +173,18 @@ def _add_level(refs: Refs, n: jax.Array, sums: Sums) -> Sums:
     scaled_q, scaled_k, of_q, of_k = (Tile(refs.work.at[index, 0]) for index in range(4))
     beta = tiles.by_row(jnp.where(level.later, 1.0, tiles.row_vector(refs.table.at[Gate.BETA])))
     for index, target in enumerate((of_q, of_k)):
-        tiles.store(target.ref, level.pairs.keep(levels.wide(refs.weights.at[index])))
+        tiles.store(target.ref, level.pairs.keep(chunks.wide(refs.weights.at[index])))
     factor = level.decay.factor(refs.g_tiles.at[0])
-    tiles.store(scaled_q.ref, levels.wide(q) * factor)
-    tiles.store(scaled_k.ref, levels.wide(k) * factor * beta)
+    tiles.store(scaled_q.ref, chunks.wide(q) * factor)
+    tiles.store(scaled_k.ref, chunks.wide(k) * factor * beta)
     plgpu.commit_smem()
 
     by_q = _now(wgmma.product((of_q, scaled_k)) * factor)
     dq = _now(dq + by_q)
-    tiles.store(refs.dexponents.at[0], by_q * levels.wide(q))
+    tiles.store(refs.dexponents.at[0], by_q * chunks.wide(q))
     by_k = wgmma.product((of_k, scaled_k), (of_k.T, scaled_k), (of_q.T, scaled_q)) * factor
     dk, by_k = _now((dk + by_k * beta, by_k))
-    sent = by_k * levels.wide(k)
+    sent = by_k * chunks.wide(k)
     dbeta = _now(dbeta + jnp.where(level.later, 0.0, sent.sum(1)))
     tiles.store(refs.dexponents.at[1], sent * beta)
     return dq, dk, _spread(refs, level.reach, level.reach, onto=dg), dbeta

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic.chunks import Tokens
-from jaxkern._delta_rule.sequences import CHUNK, LOG2_E, WIPE
+from jaxkern._delta_rule.sequences import CHUNK, WIPE
 from jaxkern._gpu import fragments, masks
 from jaxkern._gpu.launch import Refs
 from jaxkern._gpu.ptx import Ref
@@ -113,7 +114,3 @@ def level(n: jax.Array) -> Level:
         reach=Range(jnp.where(later, token, start), jnp.where(later, middle + half, token)),
         pairs=Range(start, jnp.where(later, middle, start)),
     )
-
-
-def wide(tile: Ref) -> jax.Array:
-    return tiles.widen(tiles.load(tile))

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._common.floats import LOG2_E
 from jaxkern._delta_rule.mosaic import chunks
 from jaxkern._delta_rule.mosaic import prepare as one_gate
 from jaxkern._delta_rule.mosaic.channels import levels
 from jaxkern._delta_rule.mosaic.chunks import DECAYS, Gate, Prepared, Tokens
-from jaxkern._delta_rule.sequences import CHUNK, LOG2_E
+from jaxkern._delta_rule.sequences import CHUNK
 from jaxkern._flash.scale import Scale, read_scale, scale_input
 from jaxkern._gpu import launch, masks, roles
 from jaxkern._gpu.launch import Refs
@@ -67,7 +68,7 @@ def _kernel(
         q_norm * read_scale(scale, refs.scale),
     )
     # As for one gate, with each token's slowest channel for its decay.
-    slowest = functools.reduce(jnp.maximum, [levels.wide(tile.ref).max(1) for tile in chunks.operands(refs.g_tiles)])
+    slowest = functools.reduce(jnp.maximum, [chunks.wide(tile.ref).max(1) for tile in chunks.operands(refs.g_tiles)])
     refs.stretch[...] = slowest + jnp.maximum(jnp.abs(1 - beta * k_square * k_norm * k_norm) - 1, 0) * LOG2_E
 
     diagonal = masks.select("eq", 0, chunks.row_products(refs.q_tiles, refs.k_tiles), tiles.zeros())
@@ -93,7 +94,7 @@ def _add_level(refs: Refs, n: jax.Array, sums: tuple[jax.Array, jax.Array]) -> t
     for panel in range(refs.k_tiles.shape[0]):
         factor = level.decay.factor(refs.g_tiles.at[panel])
         for source, target in ((refs.q_tiles, refs.scaled_q), (refs.k_tiles, refs.scaled_k)):
-            tiles.store(target.at[panel], levels.wide(source.at[panel]) * factor)
+            tiles.store(target.at[panel], chunks.wide(source.at[panel]) * factor)
     plgpu.commit_smem()
     qk = sums[0] + level.pairs.keep(chunks.row_products(refs.scaled_q, refs.scaled_k))
     return qk, sums[1] + level.pairs.keep(chunks.row_products(refs.scaled_k, refs.scaled_k))
@@ -105,8 +106,8 @@ def _decay_operands(refs: Refs) -> None:
         q, k, g = (ref.at[panel] for ref in (refs.q_tiles, refs.k_tiles, refs.g_tiles))
         gamma, rest = levels.before(inclusive=True).sum(g), levels.after(inclusive=False).sum(g)
         refs.table[DECAYS[panel]] = jnp.exp2(masks.diagonal(gamma + rest))  # Every row of the sum is γlast.
-        tiles.store(refs.scaled_k.at[panel], levels.wide(k) * jnp.exp2(rest))
+        tiles.store(refs.scaled_k.at[panel], chunks.wide(k) * jnp.exp2(rest))
         since_start = jnp.exp2(gamma)
         for tile in (q, k):
-            tiles.store(tile, levels.wide(tile) * since_start)
+            tiles.store(tile, chunks.wide(tile) * since_start)
     plgpu.commit_smem()
