@@ -110,10 +110,21 @@ def choose_kernel(operation: str, implementation: Implementation | None, *arrays
     return dispatch.choose(operation, implementation) if applies else None
 
 
+def run_kernel[T](choice: dispatch.Choice, kernels: Callable[..., T], operations: Callable[..., T], *args: Any) -> T:
+    """For a choice of `choose_kernel`. The operations only stand by, so their choices are not the call's."""
+
+    def quietly(*args: Any) -> T:
+        with dispatch.explaining(), dispatch.recording():
+            return operations(*args)
+
+    return dispatch.run(choice, kernels, quietly, *args)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _mlp_in_kernels(choice: dispatch.Choice, config: Config, x: Array, norm: Array, w: MLP) -> Array:
     kernels = lambda x, norm, w: x + mosaic_mlp.mlp(config.rms_norm_eps, x, norm, w.gate_proj, w.up_proj, w.down_proj)
-    return dispatch.run(choice, kernels, functools.partial(_mlp_by_projections, config, "xla"), x, norm, w)
+    dispatch.in_xla(choice.operation, "norm and other products", "only products with an epilogue have a kernel")
+    return run_kernel(choice, kernels, functools.partial(_mlp_by_projections, config, "xla"), x, norm, w)
 
 
 def _mlp_by_projections(config: Config, implementation: Implementation | None, x: Array, norm: Array, w: MLP) -> Array:

@@ -134,7 +134,7 @@ def _piece_loss(
     if choice is None:
         return _cross_entropy(layers.unembed(head, h, implementation), targets)
     kernel = lambda *args: transforms.kernel(mosaic_loss.loss, _LOSS, *args, name=choice.operation)[0]
-    return dispatch.run(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
+    return layers.run_kernel(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
 
 
 def _piece_gradients(
@@ -142,8 +142,9 @@ def _piece_gradients(
 ) -> tuple:
     """A piece's loss, and its gradients for `head` and `h`."""
     if choice is not None:
+        dispatch.in_xla(choice.operation, "products of the gradient", "only products with an epilogue have a kernel")
         kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _GRADIENTS, name=choice.operation)
-        return dispatch.run(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
+        return layers.run_kernel(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
     scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
     d_head, d_h = pull_back(d_scores)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxkern
 from jaxkern import qwen
 from jaxkern.qwen import mosaic_loss
 from tests import offline
@@ -80,6 +81,16 @@ def test_compiles_cleanly_and_holds_the_odds_once(tokens, vocabulary):
 
 def without_layers():
     return dataclasses.replace(qwen.init(jax.random.key(0), cases.KERNEL_SIZES), layers=())
+
+
+def test_explain_names_only_what_runs():
+    model, tokens = jax.eval_shape(without_layers), offline.array(1, 8, dtype="int32")
+    steps = jaxkern.explain(jax.grad(qwen.loss), model, tokens, tokens, device="H100").steps
+    assert {step.operation for step in steps} == {"qwen.loss"}
+    assert {(step.part, step.implementation) for step in steps} == {
+        (None, "mosaic"),
+        ("products of the gradient", "xla"),
+    }
 
 
 @pytest.mark.gpu
