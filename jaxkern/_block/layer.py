@@ -222,9 +222,11 @@ def ragged(
 
 def _mix_apart(options: Options, step: mosaic_decode.Options, *args: Any) -> tuple[Array, Parts, Array]:
     """Steps 3 to 6 of a ragged batch, one by one, for the arguments of `mosaic_decode.decode`."""
-    *inputs, z, out_norm, histories, pool, indices = args
+    xs, logits, taps, decay, z, out_norm, histories, pool, indices = args
     cu_seqlens, read_slots, slots, save_slots = indices
-    qkv, gates, histories = forms.mix_pool(options.mixing, step.max_beta, step.longest, *inputs, histories, indices)
+    qkv, gates, histories = forms.mix_pool(
+        options.mixing, step.max_beta, step.longest, xs, logits, taps, decay, histories, indices
+    )
     out, pool = ragged_gated_delta_rule(
         *(*qkv, *gates, pool, cu_seqlens, slots),
         read_slots=read_slots,

@@ -168,9 +168,10 @@ def _advance(
     for scratch, product in ((shared.kk, k * k), (shared.qq, q * q), (shared.qk, q * k)):
         _show_sum(scratch, product)
     roles.synchronize()
+    add_product = lambda total, pair: lanes.fused_multiply_add(pair[0], pair[1], total)
     for scratch, vector in ((shared.recalled, shared.k), (shared.queried, shared.q)):
         pairs = zip(state, _by_row(vector), strict=True)
-        _show(scratch, functools.reduce(lambda total, pair: lanes.fused_multiply_add(*pair, total), pairs, zeros))
+        _show(scratch, functools.reduce(add_product, pairs, zeros))
     roles.meet(barrier)
     k_norm, q_norm = (lax.rsqrt(_total(scratch) + 1e-6) for scratch in (shared.kk, shared.qq))
     update = (v - _total(shared.recalled, thread) * decay * k_norm) * (beta * k_norm)
@@ -188,7 +189,7 @@ def _run(options: Options, refs: Refs, span: Span[Array], key_head: Array, head:
     shared, heads = _Shared(*(ref.at[launch.warpgroup()] for ref in refs.shared)), (key_head, key_head, head)
     row, kept, dtype = span.row, refs.taps[0].shape[0] - 1, refs.out.dtype
     taps = [[_load(ref.at[i, h]) for i in range(kept + 1)] for ref, h in zip(refs.taps, heads, strict=True)]
-    constants = taps, _load(refs.weight), *(ref[head] for ref in refs.decay)
+    constants: tuple[Any, ...] = taps, _load(refs.weight), *(ref[head] for ref in refs.decay)
 
     def fetch(token: Array) -> list[Array]:
         token = jnp.minimum(token, refs.out.shape[1] - 1)
