@@ -1,10 +1,11 @@
 """Which queries see which keys, where each query sees one range of keys: documents, causality and windows."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -39,6 +40,7 @@ class Spans:
     window: int | None = None
     limit: jax.Array | None = None  # [B, 1]: keys from here on are hidden, though their queries are not padding.
     packed: bool = False  # Whether a row can hold several documents.
+    whole: bool = False  # Whether each row is one span, without padding.
 
     @staticmethod
     def of(
@@ -58,23 +60,32 @@ class Spans:
             end, real = jnp.minimum(end, length), real & (segment_ids >= 0)
         padded = kv_lens is not None or (segment_ids is not None and segment_ids.dtype != jnp.uint32)
         end, limit = jnp.where(real, end, 0), None if causal else limit
-        return Spans(
-            start, end, length - queries, queries, padded, causal, window, limit, packed=segment_ids is not None
-        )
+        packed, whole = segment_ids is not None, segment_ids is None and kv_lens is None
+        return Spans(start, end, length - queries, queries, padded, causal, window, limit, packed, whole)
+
+    def in_numpy(self) -> "Spans":
+        """Of `whole` spans, one row that stands for all. Its ranges are constants."""
+        keys = self.start.shape[1]
+        row: Any = lambda size, value: np.full((1, size), value, np.int32)
+        return dataclasses.replace(self, start=row(keys, 0), end=row(keys, keys), offset=row(1, keys - self.queries))
 
     def within_blocks(self, size: int) -> "Spans":
         """Each span cut into blocks. The window hides nothing more, but tells how far back a query can see."""
         start = self._key - (self._key - self.start) % size
-        return dataclasses.replace(self, start=start, end=jnp.minimum(self.end, start + size), window=size)
+        return dataclasses.replace(self, start=start, end=jnp.minimum(self.end, start + size), window=size, whole=False)
+
+    @property
+    def _xp(self) -> Any:
+        return library_of(self.start)
 
     @property
     def _key(self) -> jax.Array:
-        return lax.broadcasted_iota(jnp.int32, self.start.shape, 1)
+        return self._xp.broadcast_to(self._xp.arange(self.start.shape[1], dtype=jnp.int32), self.start.shape)
 
     @property
     def position(self) -> jax.Array:
         """`[B, Tq]`."""
-        return self.offset + jnp.arange(self.queries, dtype=jnp.int32)
+        return self.offset + self._xp.arange(self.queries, dtype=jnp.int32)
 
     @property
     def real_keys(self) -> jax.Array:
@@ -87,26 +98,28 @@ class Spans:
         real = self._of_queries(self.end) > 0
         return (self.position >= 0) & real if self.causal else real
 
-    def _of_queries(self, x: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(x, self.position.clip(0), 1, mode="clip")
+    def _of_queries(self, x: jax.Array) -> Any:
+        position = self.position.clip(0)
+        return np.take(x, position[0], 1) if self._xp is np else jnp.take_along_axis(x, position, 1, mode="clip")
 
     def keys_seen(self) -> Ranges:
         """By each query; `[0, 0)` for one that sees none."""
-        low, real = self._of_queries(self.start), self.real_queries
+        xp, low, real = self._xp, self._of_queries(self.start), self.real_queries
         high = self.position + 1 if self.causal else self._of_queries(self.end)
         if self.window is not None:
-            low = jnp.maximum(low, self.position + 1 - self.window)
+            low = xp.maximum(low, self.position + 1 - self.window)
         if self.limit is not None:
-            high = jnp.minimum(high, self.limit)
+            high = xp.minimum(high, self.limit)
             real &= low < high
-        return Ranges(jnp.where(real, low, 0), jnp.where(real, high, 0))
+        return Ranges(xp.where(real, low, 0), xp.where(real, high, 0))
 
     def seen_by(self) -> Ranges:
         """The queries that see each key."""
-        low = self._key if self.causal else jnp.where(self.start > 0, self.start, jnp.minimum(self.offset, 0))
-        high = self.end if self.window is None else jnp.minimum(self.end, self._key + self.window)
+        xp = self._xp
+        low = self._key if self.causal else xp.where(self.start > 0, self.start, xp.minimum(self.offset, 0))
+        high = self.end if self.window is None else xp.minimum(self.end, self._key + self.window)
         if self.limit is not None:
-            high = jnp.where(self._key < self.limit, high, low)
+            high = xp.where(self._key < self.limit, high, low)
         return Ranges(*((x - self.offset).clip(0, self.queries) for x in (low, high)))
 
     def reach(self, queries: int) -> int:
@@ -120,6 +133,11 @@ class Spans:
         return (self.offset[:, 0] + first_query + queries - reach).clip(0, self.start.shape[1] - reach)
 
 
+def library_of(x: Any) -> Any:
+    """NumPy for its own arrays, which so stay constants while a program is traced."""
+    return np if isinstance(x, np.ndarray) else jnp
+
+
 def take_runs(x: jax.Array, first: jax.Array, length: int) -> jax.Array:
     """`x[b, first[b] : first[b] + length]` for each row `b`."""
     return x if length == x.shape[1] else jax.vmap(lambda row, at: lax.dynamic_slice_in_dim(row, at, length))(x, first)
@@ -127,4 +145,4 @@ def take_runs(x: jax.Array, first: jax.Array, length: int) -> jax.Array:
 
 def pad_tokens(x: jax.Array, multiple: int) -> jax.Array:
     """`x [B, T, ...]` with zeros up to a multiple of tokens."""
-    return jnp.pad(x, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)])
+    return library_of(x).pad(x, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(x.shape)])

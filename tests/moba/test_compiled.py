@@ -76,6 +76,16 @@ def test_segment_ids_cost_no_copy():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_whole_rows_compute_no_table(deterministic):
+    x, f = array(4, 4096, 4, 128), functools.partial(jaxkern.attention, deterministic=deterministic)
+    program = offline.compile(with_backward(f), x, x, x, x)
+    program.assert_clean()
+    tables = re.findall(r"= \(?s32\[\d+,.* fusion\(.*", program.hlo)
+    assert all("broadcast" in line for line in tables)  # XLA still fills one that has a single value.
+
+
+@pytest.mark.slow
 def test_each_layer_clears_its_own_sums():
     x, layers = array(1, 1024, 16, 64), lambda q, k, v: jaxkern.attention(jaxkern.attention(q, k, v), k, v)
     assert not re.search(r"= f32\[1,1024,1024\]\S* copy\(", offline.compile(with_backward(layers), x, x, x, x).hlo)

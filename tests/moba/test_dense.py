@@ -1,6 +1,7 @@
 """`attention`, with gradients from both results."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 
 import jaxkern
-from jaxkern._attention.dense import forward
+from jaxkern._attention.dense import forward, launch
+from jaxkern._attention.dense.bands import Bands
+from jaxkern._attention.spans import Spans
+from jaxkern._common import dispatch
 from reference import moba as reference
 from tests.helpers import assert_close, limit, on_gpu, only_kernels, upcast
 from tests.moba.cases import check_dense, documents, problem
@@ -23,6 +27,27 @@ def test_the_reference_is_jaxs_attention():
 
 def test_causal_with_grouped_heads_and_fewer_queries(implementation):
     check_dense(problem(270, queries=70, heads=(2, 1)), implementation)
+
+
+@pytest.mark.parametrize(("keys", "queries"), [(270, 70), pytest.param(100, 300, marks=pytest.mark.slow)])
+def test_constant_ranges_are_the_computed_ones(keys, queries):
+    with jaxkern.target("H100"):
+        choice = dispatch.choose("attention", "mosaic")
+
+    def tables(segment_ids):
+        q, k, options = np.empty((1, queries)), np.empty((1, keys)), itertools.product([True, False], [None, 90])
+        spans = [Spans.of(q, k, segment_ids, None, *pair) for pair in options]
+        return [Bands.of(f(choice, x), 128, 64) for x in spans for f in (launch._seen, launch._seen_by)]
+
+    pairs = zip(*map(jax.tree.leaves, (tables(None), jax.jit(tables)(np.zeros((1, keys), np.int32)))), strict=True)
+    for constant, computed in pairs:
+        assert isinstance(constant, np.ndarray)
+        np.testing.assert_array_equal(constant, np.asarray(computed), strict=True)
+
+
+@pytest.mark.parametrize("deterministic", [on_gpu(False), pytest.param(True, marks=pytest.mark.slow)])
+def test_a_batch_shares_one_row_of_ranges(kernels, deterministic):
+    check_dense(problem(200, batch=2, queries=70), "mosaic", window=90, deterministic=deterministic)
 
 
 @pytest.mark.slow

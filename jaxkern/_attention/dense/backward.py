@@ -54,7 +54,7 @@ def backward(
         batch, part, index = order.locate(block)
         kv_head = divide(part, parts)[0]
         refs.steps = Gathered(*refs.steps) if lags else refs.steps
-        first_step, count = (refs.bands.steps[batch, index, i] for i in range(2))
+        first_step, count = refs.bands.steps_of(batch, index)
         steps, last_step = count * group, first_step + count - 1
 
         def locate(step: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from jaxkern._attention.spans import Ranges, pad_tokens
+from jaxkern._attention.spans import Ranges, library_of, pad_tokens
 from jaxkern._gpu import fragments
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.masks import keep_columns
 
 
 class Bands(NamedTuple):
-    """For a batch, as arrays or as a kernel's references."""
+    """For a batch, or for one row that stands for all, as arrays or as a kernel's references."""
 
     ranges: Ranges  # [B, rows]: the columns that each row meets.
     steps: Any  # [B, tiles, 2]: the first tile of columns that any of a tile's rows meets, and how many there are.
@@ -23,18 +22,27 @@ class Bands(NamedTuple):
     @staticmethod
     def of(ranges: Ranges, rows: int, columns: int) -> "Bands":
         """For tiles of `rows` by `columns`."""
-        ranges = Ranges(*(pad_tokens(jnp.where(ranges.any, x, 0), rows) for x in ranges))
+        xp = library_of(ranges.low)
+        ranges = Ranges(*(pad_tokens(xp.where(ranges.any, x, 0), rows) for x in ranges))
         cut = lambda x, size: x.reshape(len(x), -1, size)
-        end = pl.cdiv(cut(ranges.high, rows).max(2), jnp.int32(columns))
-        first = jnp.minimum(cut(jnp.where(ranges.any, ranges.low, 2**31 - 1), rows).min(2) // columns, end)
+        end = (cut(ranges.high, rows).max(2) + (columns - 1)) // columns
+        first = xp.minimum(cut(xp.where(ranges.any, ranges.low, 2**31 - 1), rows).min(2) // columns, end)
         common = cut(ranges.low, fragments.ROWS).max(2), cut(ranges.high, fragments.ROWS).min(2)
-        return Bands(ranges, jnp.stack([first, end - first], 2), jnp.stack(common, 2))
+        return Bands(ranges, xp.stack([first, end - first], 2), xp.stack(common, 2))
+
+    def steps_of(self, batch: jax.Array, tile: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """In a kernel: a tile's two `steps`."""
+        return self.steps[self._row(batch), tile, 0], self.steps[self._row(batch), tile, 1]
+
+    def _row(self, batch: jax.Array) -> jax.Array | int:
+        return batch if self.steps.shape[0] > 1 else 0
 
     def mask(self, batch: jax.Array, first_row: jax.Array) -> "Mask":
         """In a kernel: for the 64 rows from `first_row`."""
-        ranges = Ranges(*(by_row.gather(ref.at[batch], fragments.numbers(first_row)) for ref in self.ranges))
+        row = self._row(batch)
+        ranges = Ranges(*(by_row.gather(ref.at[row], fragments.numbers(first_row)) for ref in self.ranges))
         group = lax.div(first_row, jnp.int32(fragments.ROWS))
-        return Mask(ranges, Ranges(self.common[batch, group, 0], self.common[batch, group, 1]))
+        return Mask(ranges, Ranges(self.common[row, group, 0], self.common[row, group, 1]))
 
 
 class Mask(NamedTuple):

@@ -18,6 +18,7 @@ from jaxkern._common.dispatch import Choice
 from jaxkern._flash.key_tile import Queries
 
 _DOCUMENT = 2048  # The length that packed documents are taken to have.
+_MOST_CONSTANTS = 2**14  # In tokens. Beyond, the launches that compute a table of ranges count for nothing.
 
 
 class _Kernels(NamedTuple):
@@ -42,7 +43,20 @@ def _real(spans: Spans) -> Real:
     return Real(spans.keys_seen().any, _in_reach(spans, spans.real_keys)) if spans.padded else Real()
 
 
-def _seen(spans: Spans) -> Ranges:
+def _is_constant(choice: Choice, spans: Spans) -> bool:
+    """Whether the ranges are one row of constants. The Triton kernels read a row for each of the batch."""
+    is_short = max(spans.queries, spans.start.shape[1]) <= _MOST_CONSTANTS
+    return choice.implementation == "mosaic" and spans.whole and is_short
+
+
+def _seen_by(choice: Choice, spans: Spans) -> Ranges:
+    if _is_constant(choice, spans):
+        return Ranges(*(x[:, -spans.reach(spans.queries) :] for x in spans.in_numpy().seen_by()))
+    return Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
+
+
+def _seen(choice: Choice, spans: Spans) -> Ranges:
+    spans = spans.in_numpy() if _is_constant(choice, spans) else spans
     first = spans.first_in_reach(0, spans.queries)[:, None]
     return Ranges(*(x - first for x in spans.keys_seen()))
 
@@ -59,7 +73,8 @@ def attend(
     choice: Choice, q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)`."""
-    return _kernels(choice).forward(q, _in_reach(spans, k), _in_reach(spans, v), _real(spans), _seen(spans), scoring)
+    k, v = _in_reach(spans, k), _in_reach(spans, v)
+    return _kernels(choice).forward(q, k, v, _real(spans), _seen(choice, spans), scoring)
 
 
 def gradients(
@@ -67,11 +82,10 @@ def gradients(
 ) -> tuple[jax.Array, ...]:
     """`(dq, dk, dv)`. One kernel gives all three and sums dq atomically, or else dq has a kernel of its own."""
     kernels, operands = _kernels(choice), (queries, _in_reach(spans, k), _in_reach(spans, v), _real(spans))
-    seen_by = Ranges(*(_in_reach(spans, x) for x in spans.seen_by()))
     with_dq = not deterministic and _prefers_atomic(choice, queries.q, v, spans)
-    dq, dk, dv = kernels.backward(*operands, seen_by, scoring, with_dq=with_dq)
+    dq, dk, dv = kernels.backward(*operands, _seen_by(choice, spans), scoring, with_dq=with_dq)
     if not with_dq:
-        dq = kernels.query_gradient(*operands, _seen(spans), scoring)
+        dq = kernels.query_gradient(*operands, _seen(choice, spans), scoring)
     if dk.shape != k.shape:
         place = jax.vmap(lambda row, run, at: lax.dynamic_update_slice_in_dim(row, run, at, 0))
         first = spans.first_in_reach(0, spans.queries)

@@ -65,7 +65,7 @@ class QueryTile:
         batch, kv_head, place = order.locate(job)
         first_strip = bands.steps.shape[1] * group - (place + 1) * consumers  # The longest first.
         along = [_split(first_strip + n, group)[0] for n in range(consumers)]
-        own = [(bands.steps[batch, index, 0], bands.steps[batch, index, 1]) for index in along]
+        own = [bands.steps_of(batch, index) for index in along]
         end = functools.reduce(jnp.maximum, [first + count for first, count in own])
         first = functools.reduce(jnp.minimum, [jnp.where(count > 0, first, end) for first, count in own])
         return QueryTile(batch, kv_head, order.kv_heads, group, first_strip, first, end - first)
