@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 import jaxkern
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
+from jaxkern._common.floats import wide_dtype
 from jaxkern._common.layout import Layout
 from jaxkern.qwen import layers, mosaic_loss, sharding
 from jaxkern.qwen.config import Config
@@ -133,7 +134,7 @@ def _piece_loss(
     if choice is None:
         return _cross_entropy(layers.unembed(head, h, implementation), targets)
     kernel = lambda *args: transforms.kernel(mosaic_loss.loss, _LOSS, *args, name=choice.operation)[0]
-    return dispatch.run(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
+    return layers.run_kernel(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
 
 
 def _piece_gradients(
@@ -141,8 +142,9 @@ def _piece_gradients(
 ) -> tuple:
     """A piece's loss, and its gradients for `head` and `h`."""
     if choice is not None:
+        dispatch.in_xla(choice.operation, "products of the gradient", "only products with an epilogue have a kernel")
         kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _GRADIENTS, name=choice.operation)
-        return dispatch.run(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
+        return layers.run_kernel(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
     scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
     d_head, d_h = pull_back(d_scores)
@@ -173,7 +175,7 @@ def _(implementation: Implementation | None, choice: dispatch.Choice | None, pri
         value, d_head, d_h = _piece_gradients(implementation, choice, head, *piece)
         return [total + d.astype(total.dtype) for total, d in zip(sums, floats(d_head), strict=True)], (value, d_h)
 
-    zeros = [jnp.zeros_like(x, layers.wide(h)) for x in floats(head)]
+    zeros = [jnp.zeros_like(x, wide_dtype(h.dtype)) for x in floats(head)]
     d_head, (values, d_h) = lax.scan(add, zeros, (h, targets))
     pairs = zip([*d_head, d_h], floats(tangents[:2]), strict=True)
     return values.sum(), sum(jnp.sum(d.astype(values.dtype) * t.astype(values.dtype)) for d, t in pairs)
