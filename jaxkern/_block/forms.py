@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxkern._block import mosaic, mosaic_decode, mosaic_output, xla
 from jaxkern._block.xla import Parts
-from jaxkern._common import dispatch, markers, transforms
+from jaxkern._common import dispatch, transforms
 from jaxkern._common.dispatch import Choice
 from jaxkern._common.layout import Layout, place
 from jaxkern._common.masking import only
@@ -170,20 +170,10 @@ def mix_pool(
 
 def decode(choice: Choice, options: mosaic_decode.Options, apart: Callable[..., tuple], *args: Any) -> tuple:
     """`mosaic_decode.decode`. A gradient goes through `apart(choice, *args)`, which runs its steps one by one."""
-
-    @jax.custom_vjp
-    def fused(*args: Any) -> tuple:
-        return transforms.kernel(
-            functools.partial(mosaic_decode.decode, options), _DECODE, *args, name=choice.operation
-        )
-
-    def portable(*args: Any) -> tuple:
-        with dispatch.explaining(), dispatch.recording():  # It only stands by, so its choices are not the call's.
-            return apart(dataclasses.replace(choice, implementation="xla", named=True), *args)
-
-    fused.defvjp(functools.partial(jax.vjp, functools.partial(apart, choice)), lambda pull_back, dy: pull_back(dy))
-    kernels = lambda *args: fused(*markers.reverse_only(place(_DECODE, transforms.vary_like(args, args))))
-    return dispatch.run(choice, kernels, portable, *args)
+    parts, fused = functools.partial(apart, choice), functools.partial(mosaic_decode.decode, options)
+    kernels = functools.partial(transforms.kernel_for, parts, fused, _DECODE, name=choice.operation)
+    portable = functools.partial(apart, dataclasses.replace(choice, implementation="xla", named=True))
+    return dispatch.run(choice, kernels, dispatch.standing_by(portable), *args)
 
 
 def norm_live(

@@ -232,6 +232,16 @@ def explaining() -> contextlib.AbstractContextManager[list[Step]]:
     return _setting(_steps, [])
 
 
+def standing_by[T](operations: Callable[..., T]) -> Callable[..., T]:
+    """For an XLA form that calls public operations. `run` traces it beside the kernels, but it reports nothing."""
+
+    def quietly(*args: Any) -> T:
+        with explaining(), recording():
+            return operations(*args)
+
+    return quietly
+
+
 def within(choice: Choice) -> contextlib.AbstractContextManager[Choice]:
     """For an operation that calls others, and names their implementations after its own."""
     return _setting(_outer, choice)

@@ -26,8 +26,9 @@ def _identity(name: str, tangent: Primitive | None = None, check: Callable[[Any]
     primitive.def_abstract_eval(lambda x: x)
     mlir.register_lowering(primitive, lower, cacheable=False)
     batching.defvectorized(primitive)
-    ad.primitive_jvps[primitive] = lambda xs, dxs: (xs[0], (tangent or primitive).bind(dxs[0]))
-    ad.primitive_transposes[primitive] = lambda dy, _: [dy if isinstance(dy, ad.Zero) else primitive.bind(dy)]
+    mark = lambda marker, dx: dx if isinstance(dx, ad.Zero) else marker.bind(dx)  # As for indices from a `custom_vjp`.
+    ad.primitive_jvps[primitive] = lambda xs, dxs: (xs[0], mark(tangent or primitive, dxs[0]))
+    ad.primitive_transposes[primitive] = lambda dy, _: [mark(primitive, dy)]
     return primitive
 
 

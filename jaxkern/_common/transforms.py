@@ -88,6 +88,13 @@ def kernel(f: Form, layout: Layout, *args: Any, name: str) -> tuple:
     return _launch(f, layout, (), *_no_derivative(message, vary_like(args, args)))
 
 
+def kernel_for(parts: Form, f: Form, layout: Layout, *args: Any, name: str) -> tuple:
+    """`f(*args)` for a kernel that only saves launches. Under `grad`, `parts(*args)` runs in its place."""
+    fused = jax.custom_vjp(lambda *args: kernel(f, layout, *args, name=name))
+    fused.defvjp(functools.partial(jax.vjp, parts), lambda pull_back, cotangents: pull_back(cotangents))
+    return fused(*markers.reverse_only(place(layout, vary_like(args, args))))
+
+
 def _no_derivative(message: str, args: Args) -> Args:
     @jax.custom_jvp
     def guard(*args: Any) -> tuple:  # Before the launch, not around it: a `custom_jvp` cannot hold `jax.new_ref`.

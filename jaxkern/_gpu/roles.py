@@ -14,7 +14,7 @@ from jaxkern._gpu import launch, ptx
 def specialize(
     consumers: int, consume: Callable[[jax.Array], None], produce: Callable[[], None], producer_registers: int = 40
 ) -> None:
-    """Runs `consume(warpgroup)` and `produce()`, in a kernel of up to four consumers and a producer."""
+    """Runs `consume(warpgroup)` and `produce()`, in a kernel of up to three consumers and a producer."""
     warpgroup = launch.warpgroup()
 
     @pl.when(warpgroup != consumers)  # With `<`, ptxas gives the delta rule's summary more than 128 registers.

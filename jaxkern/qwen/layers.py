@@ -11,17 +11,19 @@ from jax import Array, lax
 
 import jaxkern
 from jaxkern import Projection
-from jaxkern._common import device, dispatch
+from jaxkern._common import device, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.floats import wide_dtype, widened
+from jaxkern._common.layout import Layout
 from jaxkern._weights import dense_product
 from jaxkern._weights.projection import swiglu
 from jaxkern._weights.prologue import Prologue
-from jaxkern.qwen import mosaic_mlp, sharding
+from jaxkern.qwen import mosaic_mlp, mosaic_router, sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import MLP, Attention, Layer, Matrix, Model, is_dense
 
 _MOST_PAIRS = 2**20
+_ROUTER = Layout({"x": "B .", "norm": ".", "scores": "B ."}, ("B .",) * 3)
 
 
 def mosaic_or_xla(implementation: Implementation | None) -> Implementation | None:
@@ -74,14 +76,18 @@ def feed_forward(config: Config, layer: Layer, x: Array, implementation: Impleme
         (inner,) = _project_norm(config, x, layer.mlp_norm, [Projection(w.gate_proj, w.up_proj)], implementation)
         return _add_product(x, inner, w.down_proj, implementation)
 
-    h = rms_norm(config, x, layer.mlp_norm)
     projections = [
         Projection(w.router, dtype=wide_dtype(x.dtype)),
         Projection(w.shared.gate_proj, w.shared.up_proj),
         Projection(w.shared_gate, dtype=wide_dtype(x.dtype)).sigmoid(),
     ]
-    scores, inner, gate = jaxkern.fused_projections(h, projections, implementation=implementation)
-    weights, chosen = sharding.split_like(x, functools.partial(_route, config), scores)
+    if mosaic_router.suits(config, x) and (choice := choose_kernel("qwen's router", implementation, x, w)):
+        scores, inner, gate = _project_norm(config, x, layer.mlp_norm, projections, implementation)
+        h, weights, chosen = _route_in_kernel(choice, config, x, layer.mlp_norm, scores)
+    else:
+        h = rms_norm(config, x, layer.mlp_norm)
+        scores, inner, gate = jaxkern.fused_projections(h, projections, implementation=implementation)
+        weights, chosen = sharding.split_like(x, functools.partial(_route, config), scores)
     stacks = w.experts.gate_proj, w.experts.up_proj, w.experts.down_proj
     routed = jaxkern.routed_experts(h, chosen, weights, *stacks, implementation=implementation)
     shared = Projection(w.shared.down_proj).shared_expert(x, routed, gate)
@@ -110,21 +116,12 @@ def choose_kernel(operation: str, implementation: Implementation | None, *arrays
     return dispatch.choose(operation, implementation) if applies else None
 
 
-def run_kernel[T](choice: dispatch.Choice, kernels: Callable[..., T], operations: Callable[..., T], *args: Any) -> T:
-    """For a choice of `choose_kernel`. The operations only stand by, so their choices are not the call's."""
-
-    def quietly(*args: Any) -> T:
-        with dispatch.explaining(), dispatch.recording():
-            return operations(*args)
-
-    return dispatch.run(choice, kernels, quietly, *args)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _mlp_in_kernels(choice: dispatch.Choice, config: Config, x: Array, norm: Array, w: MLP) -> Array:
     kernels = lambda x, norm, w: x + mosaic_mlp.mlp(config.rms_norm_eps, x, norm, w.gate_proj, w.up_proj, w.down_proj)
     dispatch.in_xla(choice.operation, "norm and other products", "only products with an epilogue have a kernel")
-    return run_kernel(choice, kernels, functools.partial(_mlp_by_projections, config, "xla"), x, norm, w)
+    portable = dispatch.standing_by(functools.partial(_mlp_by_projections, config, "xla"))
+    return dispatch.run(choice, kernels, portable, x, norm, w)
 
 
 def _mlp_by_projections(config: Config, implementation: Implementation | None, x: Array, norm: Array, w: MLP) -> Array:
@@ -156,6 +153,15 @@ def _route(config: Config, scores: Array) -> tuple[Array, Array]:
         functools.reduce(jnp.add, jnp.unstack(odds(best), axis=-1)) if config.norm_topk_prob else odds(scores).sum(-1)
     )
     return odds(best) / total[..., None], chosen
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _route_in_kernel(choice: dispatch.Choice, config: Config, *args: Array) -> tuple:
+    """The norm of `x`, and `_route`, from `x`, the norm's weight and the scores."""
+    parts = promotion.standard(lambda x, norm, scores: (rms_norm(config, x, norm), *_route(config, scores)))
+    fused = functools.partial(mosaic_router.route, config)
+    kernels = functools.partial(transforms.kernel_for, parts, fused, _ROUTER, name=choice.operation)
+    return dispatch.run(choice, kernels, parts, *args)
 
 
 def _project_norm(

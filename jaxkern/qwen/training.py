@@ -134,7 +134,8 @@ def _piece_loss(
     if choice is None:
         return _cross_entropy(layers.unembed(head, h, implementation), targets)
     kernel = lambda *args: transforms.kernel(mosaic_loss.loss, _LOSS, *args, name=choice.operation)[0]
-    return layers.run_kernel(choice, kernel, functools.partial(_piece_loss, "xla", None), head, h, targets)
+    portable = dispatch.standing_by(functools.partial(_piece_loss, "xla", None))
+    return dispatch.run(choice, kernel, portable, head, h, targets)
 
 
 def _piece_gradients(
@@ -144,7 +145,8 @@ def _piece_gradients(
     if choice is not None:
         dispatch.in_xla(choice.operation, "products of the gradient", "only products with an epilogue have a kernel")
         kernel = functools.partial(transforms.kernel, mosaic_loss.loss_and_gradients, _GRADIENTS, name=choice.operation)
-        return layers.run_kernel(choice, kernel, functools.partial(_piece_gradients, "xla", None), head, h, targets)
+        portable = dispatch.standing_by(functools.partial(_piece_gradients, "xla", None))
+        return dispatch.run(choice, kernel, portable, head, h, targets)
     scores, pull_back = jax.vjp(functools.partial(layers.unembed, implementation=implementation), head, h)
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
     d_head, d_h = pull_back(d_scores)

@@ -1,8 +1,7 @@
 """The dense forward kernel: `out = softmax(scale · Q Kᵀ) V`, two or three strips of 64 queries a job.
 
 A producer warpgroup fills a ring of K tiles and a ring of V tiles by TMA, over the band that the queries see. Each
-consumer runs `Mainloop` on one strip, and fetches the next job's beside this one's last product. The producer is a few
-steps ahead, and has by then asked for that strip to come to L2.
+consumer runs `Mainloop` on one strip, and fetches the next job's beside this one's last product.
 """
 
 from collections.abc import Callable
@@ -24,7 +23,6 @@ from jaxkern._gpu import cp_async, fragments, roles, smem
 from jaxkern._gpu import rows as by_row
 from jaxkern._gpu.launch import Refs, launch
 from jaxkern._gpu.ring import Ring
-from jaxkern._gpu.sm90 import windows
 from jaxkern._gpu.sm90.jobs import Jobs
 
 
@@ -51,11 +49,6 @@ def schedule(widths: tuple[int, int], rows: int) -> Schedule:
     return Schedule(128, 4, 4, consumers=3) if widths[0] == 64 and rows >= THIRD_CONSUMER_ROWS else SCHEDULES[widths]
 
 
-def prefetches(q: jax.Array) -> bool:
-    """Whether the producer brings strips of `q` to L2."""
-    return q.shape[1] >= fragments.ROWS
-
-
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
@@ -71,15 +64,8 @@ def forward(
         refs = with_rings(refs, order.kv_heads)
         tile_of = lambda job: QueryTile.of(order, job, refs.bands, group, consumers)
 
-        def supply(job: jax.Array, taken: jax.Array) -> jax.Array:
-            own = tile_of(job)
-            for n in range(consumers if refs.q_by_token is not None else 0):
-                strip = pl.ds(own.first_row(n), fragments.ROWS), pl.ds(own.head(n) * dim, dim)
-                windows.prefetch(refs.q_by_token.at[own.batch, *strip])
-            return own.stream_keys(refs, taken)
-
         def produce() -> None:
-            drain_keys(refs, jobs.produce(refs, block, supply, jnp.int32(0)))
+            drain_keys(refs, jobs.produce(refs, block, lambda job, n: tile_of(job).stream_keys(refs, n), jnp.int32(0)))
 
         def consume(warpgroup: jax.Array) -> None:
             q_tile = refs.q_tiles.at[warpgroup]
@@ -134,7 +120,6 @@ def forward(
         grid=(jobs.blocks,),
         inputs={
             "q": q.reshape(rows, dim),
-            "q_by_token": by_token(q, 1) if prefetches(q) else None,
             "k": by_token(k, keys),
             "v": by_token(v, keys),
             "bands": bands,

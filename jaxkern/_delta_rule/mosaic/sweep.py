@@ -15,7 +15,8 @@ from jaxkern._delta_rule.mosaic.channels import prepare as channel_prepare
 from jaxkern._delta_rule.mosaic.chunks import Dims, Prepared, States, Tokens
 
 _SHORTEST_PIECE = 20  # In chunks. Shorter ones do not repay the two extra launches.
-_SHORTEST_SEGMENT = 64  # In chunks. Shorter ones save the summary less than they cost `compose`.
+_SHORTEST_SEGMENT = 32  # In chunks. Shorter ones save the summary less than they cost `compose`.
+_SHORTEST_PAIRED = 64  # In chunks. From here, a block of two consumers repays its slower step.
 _MOST_MAPS = 6  # That segments may bring a sequence to.
 _LONG = 128  # In chunks. A ragged batch that may hold such a sequence is worth those launches in case it does.
 
@@ -30,6 +31,10 @@ def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -
     if config.pieces is not None:
         return min(config.pieces, longest)
     room = device.sm_count() // (sequences * dims.heads * dims.value_panels)
+    # With two consumers in each block, twice as many pieces fit, and each pair of panels reads q and k once.
+    pairs = dims.key_panels <= 2 and dims.value_panels % 2 == 0 and config.v_splits is None
+    if pairs and 1 < room <= min(_most_pieces(longest), longest // _SHORTEST_PAIRED) // 2:
+        return 2 * room
     return max(1, min(room, _most_pieces(longest)))
 
 
@@ -85,7 +90,8 @@ def _summary_consumers(job: Pass, config: DeltaRuleConfig) -> int:
     sequences = 1 if cuts.parts is None else cuts.total // cuts.parts
     maps = (cuts.split - sequences) * cuts.segments
     panels = maps * dims.value_panels + max(maps - sequences, 0) * dims.key_panels
-    crowded = dims.heads * panels > device.sm_count()
+    short = cuts.segments > 1 and dims.chunks < _SHORTEST_PAIRED * cuts.segments * (cuts.parts or 1)
+    crowded = dims.heads * panels > device.sm_count() and not short
     pairs = dims.key_panels == 2 and dims.value_panels % 2 == 0  # No block may mix the map's two parts.
     return 2 if pairs and (crowded or config.v_splits == 1) else 1
 

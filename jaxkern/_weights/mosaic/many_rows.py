@@ -42,7 +42,6 @@ from jaxkern._weights.weight import QuantizedWeight
 
 _PARTS = BLOCK // tiles.SIZE  # Tiles of x for each block of codes.
 _DEPTH = 2  # Blocks in flight, room permitting. More only delay the first.
-AHEAD = 0
 _BAND = 4  # Tiles of rows that are worked on together, so that they and the weight's tiles stay in L2.
 _BARRIER_BYTES = 2048
 
@@ -99,7 +98,8 @@ def multiply(x: jax.Array, weights: Sequence[QuantizedWeight], dtype: DTypeLike,
                 run = functools.partial(role, work, own, worker - start, *args)
                 pl.when(len(works) == 1 or (worker >= start) & (worker < starts[n + 1]))(run)
 
-        roles.specialize(tiling.consumers, *(functools.partial(for_own_weight, role) for role in (_consume, _produce)))
+        consume, produce = (functools.partial(for_own_weight, role) for role in (_consume, _produce))
+        roles.specialize(tiling.consumers, consume, produce)
 
     parts = (tiling.splits,) * (tiling.splits > 1)
     ys = launch.launch(
@@ -152,20 +152,6 @@ def _consume(work: _Work, refs: launch.Refs, worker: jax.Array, consumer: jax.Ar
         tile = launch.divide(output, TILE)[0] + consumer * lanes.WARPS + warp
         tile = jnp.minimum(tile, refs.arrays[0].shape[0] - 1)
         at = Cursor(tile, lanes.full(work.block(block), jnp.int32), lane, columns, columns % BLOCK > 0, for_wgmma=True)
-        if AHEAD:
-            from jaxkern._gpu import ptx
-
-            for ref in refs.arrays[1:]:
-                size, total = math.prod(ref.shape[1:]), pl.cdiv(columns, BLOCK)
-                minor = jnp.minimum(
-                    (at.block + AHEAD) * (size // total) + lane * (32 // ref.dtype.itemsize) % max(size // total, 1),
-                    size - 1,
-                )
-                lanes.inline(
-                    lambda m, a, b: (ptx.asm("prefetch.global.L2 [$0];", [lanes.locate(m, a[0], b[0], 0)[0]]), None)[1],
-                    [tile, minor],
-                    refs=[(ref, ptx.read_only())],
-                )
         return codec.fetch_scales(refs.arrays, at)
 
     def one_tile(turn: jax.Array, scales: Any) -> Any:

@@ -66,7 +66,8 @@ def plan(rows: int, columns: int, projections: Sequence[Projection], config: Pro
         chosen = dataclasses.replace(chosen, queued=True)
     elif (len(weights), panels, chosen.warpgroups) == (1, 2, 1):
         chosen = dataclasses.replace(chosen, serial_splits=True)
-    if chosen.warpgroups > 1 or len(weights) == 1:
+    # Dense weights need few registers, and small blocks keep memory busy while others start and end.
+    if chosen.warpgroups > 1 or len(weights) == 1 or (panels == 1 and not packed):
         return chosen
     # Left to itself, ptxas gives a mix of formats some 200 registers. A wide block is the only way to cap them.
     units_per_sm = pl.cdiv(passes * sum(map(chosen.units, projections)), device.sm_count())

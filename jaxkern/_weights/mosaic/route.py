@@ -53,18 +53,12 @@ _UNPACK = 0.85e-6  # For each weight that is written out in 16 bits.
 _STORED, _SUMMED = 2e6, 1.5e6  # Bytes of float32 in a microsecond: as plain stores, and as parts that XLA adds up.
 # For each weight and each pass of the few-row kernel: with x in L1, with x too wide for it, and with too many rows.
 _CACHED, _TOO_WIDE, _TOO_TALL = 0.17e-6, 0.27e-6, 0.5e-6
-# For each 256 columns of a tile. Small tiles are bound by the unpacking, and large ones by the tensor cores.
-_BLOCK_TIMES = {
-    Tiling(64, 1): 0.92,
-    Tiling(128, 1): 1.1,
-    Tiling(256, 1): 1.5,
-    Tiling(64, 2): 1.28,
-    Tiling(128, 2): 1.53,
-    Tiling(192, 2): 2.0,
-    Tiling(256, 2): 2.6,
-    Tiling(64, 3): 1.6,
-    Tiling(128, 3): 2.1,
-}
+# For each 256 columns of a tile of the many-row kernel: its waits, and each consumer's unpacking.
+_WAITS, _UNPACKING = 0.48, 0.24
+_EXPOSED, _BUSY = 0.61, 0.9  # The share of its products that those two do not hide, and the tensor cores' best use.
+_PEAK_FLOPS, _FROM_L2 = 7.16e6, 65e3  # FLOPs and bytes in a microsecond, for one SM.
+_HEIGHTS = {1: (64, 128, 256), 2: (64, 128, 192, 256), 3: (64, 128)}  # By consumers, who share the registers.
+_TILINGS = [Tiling(rows, consumers) for consumers, heights in _HEIGHTS.items() for rows in heights]
 _SPLITS = 2, 3, 4, 6, 8
 _MAX_SPLIT_ROWS = 128
 _PASS_ROWS = PANEL * MAX_PANELS
@@ -155,12 +149,18 @@ def _times(x: jax.Array, weight: Weight, dtype: DTypeLike) -> dict[Tiling | None
     return times
 
 
+def _block_time(tile: Tiling) -> float:
+    """Small tiles are bound by the unpacking, large ones by the tensor cores, and tall, narrow ones by loading x."""
+    products, loads = 2 * tile.rows * tile.outputs * BLOCK / _PEAK_FLOPS, 2 * tile.rows * BLOCK / _FROM_L2
+    return max(_WAITS + tile.consumers * _UNPACKING + _EXPOSED * products, products / _BUSY, loads)
+
+
 def _kernel_times(x: jax.Array, sizes: Sequence[int], dtype: DTypeLike) -> dict[Tiling, float]:
     """Of one launch for weights with these numbers of rows. Only a lone, whole product can take several waves."""
     rows, blocks, wide, times = len(x), pl.cdiv(x.shape[1], BLOCK), dtype != x.dtype, {}
     float32_bytes = 4 * rows * sum(sizes)
-    for tile, block_time in _BLOCK_TIMES.items():
-        count = sum(math.prod(tile.grid(rows, size)) for size in sizes)
+    for tile in _TILINGS:
+        block_time, count = _block_time(tile), sum(math.prod(tile.grid(rows, size)) for size in sizes)
         waves = pl.cdiv(count, device.sm_count())
         has_room = not wide or tile.rows * tile.consumers < 512  # In its registers, for the stores' addresses.
         if has_room and 1 in (waves, len(sizes)):
