@@ -141,7 +141,7 @@ def cases() -> Iterator[Case]:
         moved = _decode_bytes(*jax.eval_shape(inputs))
         key = f"{name}_{kind}_{batch}"
         yield (plain := step(f"decode_{key}", DECODE, f"{name}, {kind}, batch {batch}", inputs, 1, bytes=moved))
-        if batch == 1 and (format or name == "0.8B"):
+        if batch == 1 and (format or name != "35B-A3B"):
             changes: dict[str, Any] = {"name": f"models/bundle_{key}", "label": "… from a `Bundle`"}
             changes |= {"run": _opening(plain.run), "expected": _opening(plain.expected)}
             yield dataclasses.replace(plain, inputs=functools.partial(_bundled, inputs), **changes)

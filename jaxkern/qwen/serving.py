@@ -124,8 +124,10 @@ def step(
         appender: Any = "xla" if layers.mosaic_or_xla(implementation) == "xla" else None
         cache = jaxkern.append_kv(cache, k, v, places, implementation=appender)
         softmax: Any = jaxkern.paged_moba_attention if config.moba() else jaxkern.paged_attention
-        options: dict[str, Any] = {"cu_q_lens": bounds, "max_q_len": max_seqlen, "implementation": implementation}
-        return softmax(q, cache, table, lengths, **config.moba(), **options), cache
+        softmax = functools.partial(softmax, **config.moba(), implementation=implementation)
+        if max_seqlen == 1:  # With a row for each token, no layer needs a launch to zero the output for padding.
+            return softmax(q[:, None], cache, table[sequences], jnp.where(sequences < 0, 0, positions + 1)), cache
+        return softmax(q, cache, table, lengths, cu_q_lens=bounds, max_q_len=max_seqlen), cache
 
     x, new = layers.embed(model, jnp.where(sequences < 0, -1, tokens)), []
     pool: Any
