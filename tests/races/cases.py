@@ -21,7 +21,7 @@ from tests.weights.cases import normal
 WILD = -1, 2**31 - 1, -(2**31)
 
 
-def _with_gradients(f):
+def with_gradients(f):
     """For the first of `args`. The results serve as their own cotangents."""
 
     def run(args, **options):
@@ -40,14 +40,14 @@ def _sequences(lengths, n):
     return offsets, slots, reads
 
 
-def delta_training(n, by_channel=False, **config):
+def delta_training(n, by_channel=False, dtype="bfloat16", **config):
     ids = delta.ids((-1, 3), (0, 141 * n), (1, 1), (0, 60 * n), (-1, 9))
     x, config = (
-        delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), decay=4096, by_channel=by_channel),
+        delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), dtype=dtype, decay=4096, by_channel=by_channel),
         jaxkern.DeltaRuleConfig(**config),
     )
     call = lambda x, ids, **how: jaxkern.gated_delta_rule(*x, segment_ids=ids, normalize_qk=True, config=config, **how)
-    return _with_gradients(call), (x, ids)
+    return with_gradients(call), (x, ids)
 
 
 def delta_serving(n, lengths, by_channel=False):
@@ -73,7 +73,7 @@ def delta_ragged_training(n, **config):
         jaxkern.ragged_gated_delta_rule, read_slots=reads, config=jaxkern.DeltaRuleConfig(**config)
     )
     x = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots))
-    return _with_gradients(lambda x, *indices, **how: call(*x, *indices, **how)), (x, offsets, slots)
+    return with_gradients(lambda x, *indices, **how: call(*x, *indices, **how)), (x, offsets, slots)
 
 
 def _paged(n):
@@ -85,9 +85,15 @@ def paged_serving(n):
     return lambda args, **how: paged.attend(*args, **how), (p.floats, p.indices)
 
 
+def paged_narrow(n):
+    """Its prefill has three consumers."""
+    p = paged.problem([700 + n, 3], [900 * n, 9], heads=(6, 2), dim=64, tokens=705 + n)
+    return lambda args, **how: paged.attend(*args, **how), (p.floats, p.indices)
+
+
 def paged_training(n):
     p = _paged(n)
-    return _with_gradients(paged.attend), (p.floats, p.indices)
+    return with_gradients(paged.attend), (p.floats, p.indices)
 
 
 def paged_quantised(n, k_format, v_format):
@@ -114,13 +120,19 @@ def paged_moba(n, formats=()):
 def moba_training(n):
     p = moba.problem(333 * n, heads=(4, 2), dim=128, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
     call = lambda x, indices, **how: jaxkern.moba_attention(*x, block_size=64, top_k=2, **indices, **how)
-    return _with_gradients(call), (p[:3], p.indices)
+    return with_gradients(call), (p[:3], p.indices)
+
+
+def moba_float32(n):
+    """It launches the dense kernels too."""
+    q, k, v = (normal(seed, 1, 333 * n, heads, 128, dtype="float32") for seed, heads in enumerate((4, 2, 2)))
+    return with_gradients(lambda x, **how: jaxkern.moba_attention(*x, block_size=64, top_k=2, **how)), ((q, k, v),)
 
 
 def moba_small_blocks(n):
     p = moba.problem(900 * n, heads=(4, 2), dim=128)
     options = {"block_size": 20, "top_k": 40, "deterministic": True}
-    return _with_gradients(lambda x, **how: jaxkern.moba_attention(*x, **options, **how)), (p[:3],)
+    return with_gradients(lambda x, **how: jaxkern.moba_attention(*x, **options, **how)), (p[:3],)
 
 
 def attention_options(n):
@@ -135,20 +147,20 @@ def attention_options(n):
             *x[:3], sinks=x[3], scale=x[4], kv_lens=kv_lens, soft_cap=5.0, deterministic=True, **how
         )
 
-    return _with_gradients(call), ((q, k, v, sinks, np.float32(0.1)), np.int32([301 * n, WILD[1], WILD[0]]))
+    return with_gradients(call), ((q, k, v, sinks, np.float32(0.1)), np.int32([301 * n, WILD[1], WILD[0]]))
 
 
 def attention_training(n, dim=256, kv_heads=2):
     """It has more tiles than an H100 has SMs."""
     n = min(n, 4)
     p = moba.problem(333 * n, heads=(48, kv_heads), dim=dim, segment_ids=moba.documents([281 * n, -5 * n, 47 * n]))
-    return _with_gradients(lambda x, indices, **how: jaxkern.attention(*x, **indices, **how)), (p[:3], p.indices)
+    return with_gradients(lambda x, indices, **how: jaxkern.attention(*x, **indices, **how)), (p[:3], p.indices)
 
 
 def attention_long(n):
     """The forward has three consumers, and each query head adds its own share of dk and dv."""
     p = moba.problem(4100 + 33 * n, heads=(2, 1), dim=64)
-    return _with_gradients(lambda x, **how: jaxkern.attention(*x, **how)), (p[:3],)
+    return with_gradients(lambda x, **how: jaxkern.attention(*x, **how)), (p[:3],)
 
 
 def moba_given_blocks(n):
@@ -186,13 +198,13 @@ def experts_serving(n, tokens, path):
 def experts_training(n):
     x, picks, weights, gate, up, down = _experts(111 * n, ("bfloat16", "Q8_0", "bfloat16"))
     call = lambda own, picks, up, **how: jaxkern.routed_experts(own[0], picks, *own[1:3], up, own[3], **how)
-    return _with_gradients(call), ((x, weights, gate, down), picks, up)
+    return with_gradients(call), ((x, weights, gate, down), picks, up)
 
 
 def grouped_training(n):
     sizes = np.array([70 * n, WILD[2], 0, 131 * n, 1], np.int32)
     call = lambda own, sizes, **how: jaxkern.grouped_matmul(*own, sizes, **how)
-    return _with_gradients(call), ((normal(0, 222 * n, 128), experts.stack("bfloat16", 5, 320, 128)), sizes)
+    return with_gradients(call), ((normal(0, 222 * n, 128), experts.stack("bfloat16", 5, 320, 128)), sizes)
 
 
 def rope(n):
@@ -204,7 +216,7 @@ def rope(n):
 def block_training(n):
     ids = delta.ids((-1, 3), (0, 70 * n), (1, 2), (0, 30 * n))  # Too many rows for a fused residual.
     call = lambda x, ids, **how: jaxkern.gated_delta_net(*x, segment_ids=ids, **how)
-    return _with_gradients(call), (block.inputs(block.FOR_KERNELS, "bfloat16", (1,), ids.size), ids)
+    return with_gradients(call), (block.inputs(block.FOR_KERNELS, "bfloat16", (1,), ids.size), ids)
 
 
 def block_serving(n, lengths=(1, 2, 0, 3, 1), sizes=block.FOR_KERNELS):
@@ -229,11 +241,13 @@ EVERYWHERE = {
     "moba_small_blocks": moba_small_blocks,
     "attention_options": attention_options,
 }
+TRITON_ONLY = {"delta_float32": functools.partial(delta_training, dtype="float32"), "moba_float32": moba_float32}
 MOSAIC_ONLY = {
     "delta_fused": functools.partial(delta_training, v_splits=1, pieces=1),
     "delta_ragged_fused": functools.partial(delta_ragged_training, v_splits=1),
     "delta_channels": functools.partial(delta_training, by_channel=True, pieces=3),
     "delta_channels_decode": functools.partial(delta_serving, lengths=[1, 1, 0, 3, 1], by_channel=True),
+    "paged_narrow": paged_narrow,
     "paged_training": paged_training,
     "paged_fp8_turbo4": functools.partial(paged_quantised, k_format="fp8", v_format="turbo4"),
     "paged_turbo2_nvfp4": functools.partial(paged_quantised, k_format="turbo2", v_format="nvfp4"),

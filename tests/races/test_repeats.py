@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from tests.helpers import enable
-from tests.races.cases import EVERYWHERE, MOSAIC_ONLY
+from tests.races.cases import EVERYWHERE, MOSAIC_ONLY, TRITON_ONLY
+from tests.races.model_cases import MODEL
 
-CASES = [pytest.param(name, "mosaic", marks=pytest.mark.kernel) for name in EVERYWHERE | MOSAIC_ONLY]
-CASES += [pytest.param(name, "triton", marks=pytest.mark.triton) for name in EVERYWHERE]
-ATOMIC = "moba_training", "attention_long", "attention_narrow"  # Their gradients are sums in any order.
+CASES = [pytest.param(name, "mosaic", marks=pytest.mark.kernel) for name in EVERYWHERE | MOSAIC_ONLY | MODEL]
+CASES += [pytest.param(name, "triton", marks=pytest.mark.triton) for name in EVERYWHERE | TRITON_ONLY]
+ATOMIC = "moba_training", "moba_float32", "attention_long", "attention_narrow"  # Their gradients are sums in any order.
 
 
 @jax.jit
@@ -29,7 +30,9 @@ def moved(results, first):
 @pytest.mark.parametrize(("size", "repeats"), [(1, 1), (32, 200)], ids=["small", "repeated"])
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_results_do_not_move(request, name, kind, size, repeats):
-    f, args = (EVERYWHERE | MOSAIC_ONLY)[name](size)
+    if name in TRITON_ONLY:
+        request.getfixturevalue("triton_on_hopper")
+    f, args = (EVERYWHERE | MOSAIC_ONLY | MODEL | TRITON_ONLY)[name](size)
     f = jax.jit(functools.partial(f, implementation=enable(request, kind)))
     # Between repeats, other values pass through the same buffers, so that a stale read shows.
     halved = lambda x: (x / 2).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x

@@ -1,0 +1,34 @@
+"""Like `cases`, for the kernels of `jaxkern.qwen`. They have no `implementation` to choose."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxkern import qwen
+from jaxkern.qwen import mosaic_loss, mosaic_mlp, mosaic_router
+from tests.qwen.cases import KERNEL_SIZES
+from tests.races.cases import WILD, with_gradients
+from tests.weights.cases import normal
+
+
+def loss(n):
+    """Some logits are far enough above their targets' for the second launch to work."""
+    head, h = normal(0, 264 * n, 200), normal(1, 130 * n, 200)
+    targets = np.random.default_rng(0).integers(len(head), size=len(h), dtype=np.int32)
+    targets[:3] = WILD
+    return lambda args, **_: mosaic_loss.loss_and_gradients(*args), (head, h, targets)
+
+
+def mlp(n):
+    weights = [normal(seed, *shape) for seed, shape in enumerate([(264 * n, 72), (264 * n, 72), (72, 264 * n)])]
+    x, norm = normal(3, 130 * n, 72), normal(4, 72, dtype="float32")
+    return with_gradients(lambda x, **_: mosaic_mlp.mlp(1e-6, *x)), ((x, norm, *weights),)
+
+
+def router(n):
+    config = dataclasses.replace(qwen.Config.from_dict(KERNEL_SIZES), num_experts=9 * n)
+    args = normal(0, 3, 128 * n), normal(1, 128 * n), normal(2, 3, 9 * n, dtype="float32")
+    return lambda args, **_: mosaic_router.route(config, *args), args
+
+
+MODEL = {"qwen_loss": loss, "qwen_mlp": mlp, "qwen_router": router}
