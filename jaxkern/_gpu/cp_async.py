@@ -4,13 +4,11 @@ A load into registers is hard to start early: ptxas moves it down towards its fi
 stay in flight across the steps of a loop, and are waited for a group at a time. `rows.fetch` starts them too.
 """
 
-from typing import Any
-
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import instructions, lanes, ptx, smem, warps
-from jaxkern._gpu.ptx import Ref
+from jaxkern._gpu.ptx import Ref, Register
 
 
 def copy(
@@ -22,11 +20,10 @@ def copy(
     With `fill`, the other threads write zeros. `l1` caches data that will be read again. Only the twin needs `scratch`.
     """
 
-    def emit(memory: Any, target: list, major: list, minor: list, flag: list) -> None:
-        source = lanes.locate(memory, major[0], minor[0], index[2])
-        instructions.copy_async((target[0], place[1]), source, nbytes, flag[0], fill=fill, l1=l1)
+    def emit(address: Register, offset: int, target: list, flag: list) -> None:
+        instructions.copy_async((target[0], place[1]), (address, offset), nbytes, flag[0], fill=fill, l1=l1)
 
-    lanes.inline(emit, [place[0], *index[:2], where], refs=[(ref, ptx.read_only())])
+    lanes.access(emit, ref, ptx.read_only(), index, [place[0], where])
 
 
 def commit() -> None:

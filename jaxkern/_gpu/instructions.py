@@ -70,9 +70,3 @@ def shuffle(mode: str, value: Register, lane: Register | int, width: int = 32) -
     """The value in lane `lane` ("idx") or in this lane xor `lane` ("bfly"), counted within groups of `width`."""
     source, inputs = (lane, [value]) if isinstance(lane, int) else ("$2", [value, lane])
     return ptx.asm(f"shfl.sync.{mode}.b32 $0, $1, {source}, {(32 - width) << 8 | 31}, -1;", inputs, [value.type])[0]
-
-
-def vote(word: Register) -> Register:
-    """1 if the word is not zero in some thread of the warp, and otherwise 0."""
-    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
-    return ptx.asm(text, [word], [ptx.i32()])[0]

@@ -6,6 +6,7 @@ operations, and arithmetic on two 16-bit floats packed in a uint32 "word" (the f
 PTX instruction or none.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,11 +33,6 @@ def layout(shape: tuple[int, ...]) -> Any:
     return plgpu.Layout.WG_STRIDED(shape, vec_size=math.prod(shape[1:]))
 
 
-def array_type(dtype: DTypeLike, registers: int) -> Any:
-    shape = (THREADS, registers) if registers > 1 else (THREADS,)
-    return ptx.array_type(shape, dtype, layout(shape))
-
-
 def inline(
     emit: Callable[..., Any],
     args: Sequence[jax.Array | None],
@@ -44,7 +40,8 @@ def inline(
     refs: Sequence[tuple[Ref, Any]] = (),
 ) -> list[jax.Array]:
     """Calls `emit` with the `refs` and each argument's registers, and makes `(dtype, registers)` of what it returns."""
-    types, given = [array_type(*result) for result in results], [x for x in args if x is not None]
+    shapes = [((THREADS, registers) if registers > 1 else (THREADS,), dtype) for dtype, registers in results]
+    types, given = [ptx.array_type(s, dtype, layout(s)) for s, dtype in shapes], [x for x in args if x is not None]
 
     def body(*values: Any) -> list[ptx.Fragments]:
         registers = map(ptx.words, values[len(refs) :])
@@ -62,9 +59,8 @@ def elementwise(step: str | Callable[..., Register], dtype: DTypeLike, *args: ja
         kind = mgpu.utils.dtype_to_ir_type(jnp.dtype(dtype))
         return ptx.asm(step, inputs, [kind], pure=True)[0] if isinstance(step, str) else step(*inputs)
 
-    return inline(lambda *held: [[one(*(x[i % len(x)] for x in held)) for i in range(count)]], args, [(dtype, count)])[
-        0
-    ]
+    emit = lambda *held: [[one(*(x[i % len(x)] for x in held)) for i in range(count)]]
+    return inline(emit, args, [(dtype, count)])[0]
 
 
 def full(value: ArrayLike, dtype: DTypeLike, *registers: int) -> jax.Array:
@@ -94,10 +90,43 @@ def stack(xs: Sequence[jax.Array]) -> jax.Array:
     return xs[0] if len(xs) == 1 else inline(lambda *regs: [[r for (r,) in regs]], xs, [(xs[0].dtype, len(xs))])[0]
 
 
-def locate(memory: Any, major: Register, minor: Register, constant: int) -> tuple[Register, int]:
-    """The 64-bit address and the byte offset of a lowered `Index`."""
-    size = mgpu.utils.bytewidth(memory.type.element_type)
-    return ptx.global_address(memory, (major, size * math.prod(memory.type.shape[1:])), (minor, size)), size * constant
+@dataclasses.dataclass(frozen=True)
+class Picked:
+    """`refs[which]`, for `load`, `store` and `cp_async.copy`. Only their twins need those two fields."""
+
+    refs: Sequence[Ref]
+    which: jax.Array
+    shape: tuple  # Sizes that differ among the refs are traced.
+    dtype: Any
+    address: jax.Array
+
+
+def address(refs: Sequence[Ref], which: jax.Array, *, writable: bool = False) -> jax.Array:
+    """Of `refs[which]`, in two words. They are blended, since ptxas makes selections a slow chain of constant loads."""
+    kind = ptx.writable() if writable else ptx.read_only()
+
+    def emit(*lowered: Any) -> list:
+        *memories, (number,) = lowered
+        words, *others = (ptx.halves(ptx.global_address(memory)) for memory in memories)
+        for n, other in enumerate(others, 1):
+            text = f"{{ .reg .b32 m; set.eq.u32.u32 m, $3, {n}; lop3.b32 $0, $1, m, $2, 0xe2; }}"
+            words = [ptx.asm(text, [*two, number], [ptx.i32()], pure=True)[0] for two in zip(other, words, strict=True)]
+        return [words]
+
+    return inline(emit, [full(which, jnp.int32)], [(jnp.uint32, 2)], [(ref, kind) for ref in refs])[0]
+
+
+def access(emit: Callable[..., Any], ref: Ref, kind: Any, index: Index, args: Sequence, results: Sequence = ()) -> list:
+    """`inline`, where `emit` first gets the 64-bit address and the byte offset of an index into a global `ref`."""
+    size, pitch = ref.dtype.itemsize, math.prod(ref.shape[1:], start=ref.dtype.itemsize)
+
+    def located(start: Any, pitch: Any, major: list, minor: list, *rest: list) -> Any:
+        return emit(ptx.global_address(start, (major[0], pitch), (minor[0], size)), size * index[2], *rest)
+
+    if isinstance(ref, Picked):
+        from_words = lambda start, pitch, *rest: located(ptx.joined(start), pitch[0], *rest)
+        return inline(from_words, [ref.address, full(pitch, jnp.int32), *index[:2], *args], results)
+    return inline(lambda memory, *rest: located(memory, pitch, *rest), [*index[:2], *args], results, [(ref, kind)])
 
 
 def load(ref: Ref, index: Index, nbytes: int, where: jax.Array | None = None, *, once: bool = False) -> jax.Array:
@@ -106,20 +135,14 @@ def load(ref: Ref, index: Index, nbytes: int, where: jax.Array | None = None, *,
     `once` keeps data that no one will read again out of L1.
     """
     space = "global.nc.L1::no_allocate" if once else "global.nc"
-
-    def emit(memory: Any, major: list, minor: list, flag: list) -> list:
-        return [instructions.load(space, *locate(memory, major[0], minor[0], index[2]), nbytes, flag[0])]
-
-    return inline(emit, [*index[:2], where], [(jnp.uint32, max(nbytes // 4, 1))], [(ref, ptx.read_only())])[0]
+    emit = lambda address, offset, flag: [instructions.load(space, address, offset, nbytes, flag[0])]
+    return access(emit, ref, ptx.read_only(), index, [where], [(jnp.uint32, max(nbytes // 4, 1))])[0]
 
 
 def store(ref: Ref, index: Index, words: jax.Array, nbytes: int, where: jax.Array | None = None) -> None:
     """Each thread for which `where` holds writes the first `nbytes` of its words to a kernel output."""
-
-    def emit(memory: Any, words: list, major: list, minor: list, flag: list) -> None:
-        instructions.store("global", *locate(memory, major[0], minor[0], index[2]), words, flag[0], nbytes)
-
-    inline(emit, [words, *index[:2], where], refs=[(ref, ptx.writable())])
+    emit = lambda address, offset, words, flag: instructions.store("global", address, offset, words, flag[0], nbytes)
+    access(emit, ref, ptx.writable(), index, [words, where])
 
 
 def mask_or(words: jax.Array, mask: int, other: jax.Array) -> jax.Array:

@@ -68,14 +68,6 @@ def launch(
     return dict(zip(wanted, branches.call(launcher, *given.values()), strict=True))
 
 
-def traced_once(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a long step on values that a kernel repeats: later calls copy its equations, which is far quicker.
-
-    The kernel is the same with and without it. `static` names the arguments that are not arrays.
-    """
-    return lambda step: jax.jit(step, static_argnames=static, inline=jax.Inline.JAX_EARLY)
-
-
 def warpgroup() -> jax.Array:
     """The index of the calling warpgroup in its block."""
     return lax.axis_index("warpgroup")

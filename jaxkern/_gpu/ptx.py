@@ -118,13 +118,22 @@ def strides(memref: Any) -> list[int]:
     return [n * mgpu.utils.bytewidth(memref.type.element_type) for n in memref.type.get_strides_and_offset()[0]]
 
 
-def global_address(memref: Any, *terms: tuple[Register, int]) -> Register:
-    """The 64-bit address that lies an unsigned `index` times `bytes` into `memref`, for each such term."""
+def global_address(start: Any, *terms: tuple[Register, Any]) -> Register:
+    """The 64-bit address that lies an unsigned `index` times `bytes` past a memref's or another, for each such term."""
     i64 = ir.IntegerType.get_signless(64)
-    address = llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memref))
+    address = start if start.type == i64 else llvm.ptrtoint(i64, mgpu.utils.memref_ptr(start))
+    wide = lambda n: mgpu.c(n, i64) if isinstance(n, int) else arith.extui(i64, n)
     for index, size in terms:
-        address = arith.addi(address, arith.muli(arith.extui(i64, index), mgpu.c(size, i64)))
+        address = arith.addi(address, arith.muli(wide(index), wide(size)))
     return address
+
+
+def halves(wide: Register) -> Sequence[Register]:
+    return _elements(llvm.bitcast(ir.VectorType.get((2,), i32()), wide))
+
+
+def joined(halves: Sequence[Register]) -> Register:
+    return llvm.bitcast(ir.IntegerType.get_signless(64), vector.from_elements(ir.VectorType.get((2,), i32()), halves))
 
 
 def words(x: Fragments) -> list[Register]:

@@ -4,7 +4,6 @@ Some give a scalar, which can steer a branch or a loop. Warps with different sca
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,19 +28,11 @@ def sums(x: jax.Array, width: int = lanes.WARP) -> jax.Array:
     return x
 
 
-def from_quad(x: jax.Array, member: int) -> jax.Array:
-    """The value that thread `i - i % 4 + member` holds."""
-    return lanes.elementwise(lambda value: instructions.shuffle("idx", value, member, width=4), x.dtype, x)
-
-
-def from_pair(x: jax.Array, member: int) -> jax.Array:
-    """The value that thread `i - i % 2 + member` holds."""
-    return lanes.elementwise(lambda value: instructions.shuffle("idx", value, member, width=2), x.dtype, x)
-
-
-def from_lane(x: jax.Array, lane: jax.Array) -> jax.Array:
-    """The value that the named thread of the same warp holds."""
-    return lanes.elementwise(functools.partial(instructions.shuffle, "idx"), x.dtype, x, lane)
+def from_lane(x: jax.Array, lane: jax.Array | int, width: int = lanes.WARP) -> jax.Array:
+    """The value that the named thread of the same run of `width` holds: thread `i - i % width + lane`."""
+    if isinstance(lane, int):
+        return lanes.elementwise(lambda value: instructions.shuffle("idx", value, lane, width), x.dtype, x)
+    return lanes.elementwise(functools.partial(instructions.shuffle, "idx", width=width), x.dtype, x, lane)
 
 
 def held(word: int) -> jax.Array:
@@ -50,25 +41,27 @@ def held(word: int) -> jax.Array:
     return shuffle_xor(thread + np.uint32(word), 1) - (thread ^ 1)
 
 
-def _scalar(reduce: Callable[[list[Register]], Register], x: jax.Array, layout: Any) -> jax.Array:
-    body = lambda x: ptx.scalar(reduce(ptx.words(x)), signed=True)
+def _scalar(text: str, x: jax.Array, layout: Any = None) -> jax.Array:
+    """What PTX makes of one word in each thread. A thread with several gives their bitwise or."""
+    body = lambda x: ptx.scalar(*ptx.asm(text, [functools.reduce(arith.ori, ptx.words(x))], [ptx.i32()]), signed=True)
     result = ptx.array_type((), jnp.int32, ptx.SCALAR)
     return ptx.inline(body, (x.astype(jnp.int32), layout or lanes.layout(x.shape)), returns=result)
 
 
 def any_of(flags: jax.Array, layout: Any = None) -> jax.Array:
     """Whether any thread holds a flag that is set, as a scalar. The flags may have a `layout` of their own."""
-    return _scalar(lambda words: instructions.vote(functools.reduce(arith.ori, words)), flags, layout) != 0
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
+    return _scalar(text, flags, layout) != 0
 
 
 def total(x: jax.Array) -> jax.Array:
     """The sum of int32 values, as a scalar."""
-    return _scalar(lambda words: ptx.asm("redux.sync.add.s32 $0, $1, -1;", words, [ptx.i32()])[0], x, None)
+    return _scalar("redux.sync.add.s32 $0, $1, -1;", x)
 
 
 def least(x: jax.Array) -> jax.Array:
     """The smallest of int32 values, as a scalar."""
-    return _scalar(lambda words: ptx.asm("redux.sync.min.s32 $0, $1, -1;", words, [ptx.i32()])[0], x, None)
+    return _scalar("redux.sync.min.s32 $0, $1, -1;", x)
 
 
 def running_total(x: jax.Array) -> jax.Array:

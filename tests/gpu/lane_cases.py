@@ -5,6 +5,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, fragments, lanes, roles, smem, warps
+from jaxkern._weights.mosaic import alike
 from tests.gpu.harness import HALVES, case, exact, fill, floats, held, integers, words, zeros
 
 
@@ -37,9 +38,13 @@ on_words(
     pairs,
 )
 on_words("warps.shuffle_xor", lambda a, b, c: [warps.shuffle_xor(a, distance) for distance in (1, 6, 16)], floats)
-on_words("warps.from_quad", lambda a, b, c: [warps.from_quad(a, member) for member in range(4)])
-on_words("warps.from_pair", lambda a, b, c: [warps.from_pair(a, member) for member in range(2)])
-on_words("warps.from_lane", lambda a, b, c: [warps.from_lane(c, (c >> 27).astype(jnp.int32))])
+on_words(
+    "warps.from_lane",
+    lambda a, b, c: [
+        warps.from_lane(c, (c >> 27).astype(jnp.int32)),
+        *(warps.from_lane(a, lane, width) for width in (2, 4) for lane in range(width)),
+    ],
+)
 case("warps.running_total", x=integers(-99, 99, 128))(lambda r: [warps.running_total(held(r.x))])
 
 
@@ -82,6 +87,28 @@ def _(r):
     thread, x = lanes.thread_ids(), held(r.x)
     for n, size in enumerate((2, 4, 8, 16)):
         lanes.store(r.out, (127 - thread, (thread & 1) * 8, 16 * n), x, size, None if n == 1 else thread & 3 != n)
+
+
+@case(
+    "lanes.address",
+    **{f"x{n}": words(128 + n, 8 * n + 4) for n in range(3)},
+    **{f"out{n}": zeros(128 + n, 12 - 4 * n, dtype=jnp.uint32) for n in range(3)},
+    order=np.array([2, 0, 1], np.int32),
+    s=plgpu.SMEM((1024,), jnp.uint32),
+)
+def _(r):
+    """Each access goes to the last row and column of a picked ref, whose shape is its own."""
+    thread, results = lanes.thread_ids(), []
+    for n in range(3):
+        x = alike.pick([r.x0, r.x1, r.x2], r.order[n])
+        out = alike.pick([r.out0, r.out1, r.out2], r.order[(n + 1) % 3], writable=True)
+        last = lambda ref: (ref.shape[0] - 1 - thread, 0 * thread + ref.shape[1] - 4, 0)
+        lanes.store(out, last(out), lanes.load(x, last(x), 16), 16)
+        cp_async.copy(x, last(x), r.s, _place(r.s, thread * 16), 16, thread >= 0)
+        cp_async.commit()
+        cp_async.wait()
+        results.append(smem.load(r.s, _place(r.s, thread * 16), 16))
+    return results
 
 
 def _set(scratch, x):

@@ -1,5 +1,6 @@
 """Twins of `lanes` and `warps`: what each PTX instruction does, in `jax.numpy`. Each replaces its namesake."""
 
+import functools
 import math
 
 import jax
@@ -57,7 +58,18 @@ def stack(xs):
     return xs[0] if len(xs) == 1 else jnp.stack(xs, 1)
 
 
+def address(refs, which, *, writable=False):
+    """Each word holds the index. The twins of the accesses go by a `Picked`'s own."""
+    return jnp.full((THREADS, 2), which, U32)
+
+
+def _on_picked(access, ref, *args):
+    return lax.switch(ref.which, [functools.partial(access, own, *args) for own in ref.refs])
+
+
 def load(ref, index, nbytes, where=None, *, once=False):
+    if isinstance(ref, lanes.Picked):
+        return _on_picked(load, ref, index, nbytes, where)
     shape = (THREADS, nbytes // 4) if nbytes > 4 else (THREADS,)
 
     def gather(values, major, minor, where):
@@ -70,6 +82,8 @@ def load(ref, index, nbytes, where=None, *, once=False):
 
 
 def store(ref, index, words, nbytes, where=None):
+    if isinstance(ref, lanes.Picked):
+        return _on_picked(store, ref, index, words, nbytes, where)
     shape, dtype = ref.shape, ref.dtype
 
     def scatter(words, major, minor, where, old):
@@ -151,16 +165,8 @@ def shuffle_xor(x, distance):
     return x[jnp.arange(THREADS) ^ distance]
 
 
-def from_quad(x, member):
-    return jnp.repeat(x[member::4], 4, 0)
-
-
-def from_pair(x, member):
-    return jnp.repeat(x[member::2], 2, 0)
-
-
-def from_lane(x, lane):
-    return x[(thread_ids() & ~31) + lane]
+def from_lane(x, lane, width=32):
+    return x[(thread_ids() & -width) + lane]
 
 
 def any_of(flags, layout=None):

@@ -122,7 +122,7 @@ class KQuant(base.Coded):
             return scale, scale * self.middle - minimum
 
         own = [[lanes.pack(a, b, dtype) for a, b in zip(both(odd, 0), both(odd, 1), strict=True)] for odd in range(2)]
-        return ([warps.from_quad(term, step // 2) for term in own[step % 2]] for step in range(layout.STEPS))
+        return ([warps.from_lane(term, step // 2, 4) for term in own[step % 2]] for step in range(layout.STEPS))
 
 
 def _scales(bytes_: Arrays, factors: Sequence[jax.Array], dtype: DTypeLike) -> _Terms:

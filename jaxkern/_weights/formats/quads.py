@@ -59,10 +59,10 @@ def share(own: Sequence[Sequence[jax.Array]], for_wgmma: bool) -> Iterator[list[
     def term_of(step: int, term: jax.Array) -> jax.Array:
         holder = step // len(own)
         if len(own) * _QUAD == layout.STEPS:
-            return warps.from_quad(term, holder)
+            return warps.from_lane(term, holder, 4)
         if not for_wgmma:
-            return warps.from_pair(term, holder)
-        first, second = (warps.from_quad(term, 2 * half + holder) for half in range(2))
+            return warps.from_lane(term, holder, 2)
+        first, second = (warps.from_lane(term, 2 * half + holder, 4) for half in range(2))
         return lanes.stack([first, first, second, second])
 
     return ([term_of(step, term) for term in own[step % len(own)]] for step in range(layout.STEPS))

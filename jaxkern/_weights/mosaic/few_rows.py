@@ -13,6 +13,7 @@ A sum's order depends on K alone, so its bits do not depend on the other project
 rows, or on the plan. Tiles this thin give even a small weight a block on every SM. No weight is used
 twice, so none need be staged in shared memory: the other warps of the SM hide a warp's waits. Where
 they do not suffice, `queued` stands in for step 1. With a prologue, x comes through `staging`.
+Projections that are `alike` share their code.
 """
 
 import functools
@@ -30,8 +31,8 @@ from jaxkern._gpu import cp_async, lane_floats, lanes, launch, roles, warps
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.formats.base import Cursor
 from jaxkern._weights.formats.layout import TILE
+from jaxkern._weights.mosaic import alike, queued, staging, warp_product
 from jaxkern._weights.mosaic import plan as plans
-from jaxkern._weights.mosaic import queued, staging, warp_product
 from jaxkern._weights.mosaic.plan import PANEL, SPAN, Plan
 from jaxkern._weights.projection import OPERANDS, Projection, finish, result_count, softplus_without_log1p, weights_of
 from jaxkern._weights.prologue import Prologue
@@ -50,10 +51,17 @@ def project(
 
     def body(refs: launch.Refs, block: jax.Array, pass_: jax.Array) -> None:
         unit = block * plan.block_units + _unit_and_group(plan)[0]
-        for i, (start, end) in enumerate(itertools.pairwise(starts)):
-            outputs = [getattr(refs, name) for name in names[i]]
-            run = functools.partial(_block, plan, refs, refs.projections[i], outputs, unit - start, pass_)
-            pl.when((unit >= start) & (unit < end))(run)
+
+        def run(members: list[int]) -> None:
+            firsts, results = [starts[i] for i in members], [[getattr(refs, n) for n in names[i]] for i in members]
+            which = alike.last_reached(unit, firsts)
+            projection = alike.pick([refs.projections[i] for i in members], which)
+            outputs = alike.pick(results, which, writable=True)
+            _block(plan, refs, projection, outputs, unit - alike.select(firsts, which), pass_)
+
+        for members in alike.groups(projections):
+            inside = functools.reduce(jnp.logical_or, [(unit >= starts[i]) & (unit < starts[i + 1]) for i in members])
+            pl.when(inside)(functools.partial(run, members))
 
     products = max(plan.tiles(p) * len(weights_of(p)) for p in projections) * plan.panels
     sums = products + (prologue.norm is not None)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._gpu import cp_async, lanes, launch, warps
+from jaxkern._gpu import cp_async, lanes, warps
 from jaxkern._weights.formats.base import Cursor, Format
 from jaxkern._weights.formats.layout import PAIRS, STEP, STEPS, TILE
 from jaxkern._weights.weight import Weight, stored
@@ -46,7 +46,8 @@ def fetch(blocks: Sequence[tuple[Weight, Cursor]]) -> tuple[tuple[Format, ...], 
     return tuple(codec for codec, _ in formats), held
 
 
-@launch.traced_once("codecs", "dtype", "shrunk")
+# A kernel repeats this long step. Later calls copy its equations, which is far quicker than tracing it again.
+@functools.partial(jax.jit, static_argnames=("codecs", "dtype", "shrunk"), inline=jax.Inline.JAX_EARLY)
 def multiply(
     codecs: tuple[Any, ...],
     held: Sequence[Any],
