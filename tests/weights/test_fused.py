@@ -11,7 +11,7 @@ import jaxkern
 from jaxkern import LoraWeight, Projection, ProjectionConfig, fused_projections
 from jaxkern._common import device
 from jaxkern._weights import samples
-from jaxkern._weights.mosaic import route
+from jaxkern._weights.mosaic import alike, route
 from reference import projections as reference
 from tests import offline
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, run_example, upcast
@@ -72,6 +72,40 @@ def test_matches_and_has_the_same_bits_as_alone(implementation, formats, rows, k
     assert [leaf.dtype for leaf in jax.tree.leaves(got)] == [x.dtype] * 2 + [jnp.float32] + [x.dtype] * 4
     assert_close(got, jax.jit(expected)(upcast(x), dense, **upcast(extra)), limit(x.dtype))
     assert_same_bits(got, [fused(x, [projection])[0] for projection in projections])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "rows", "sizes", "k"),
+    [
+        ("INT4", 3, (24, 21, 8, 5), 128),
+        on_gpu("Q4_K", 1, (2056, 37, 4104, 70), 4096),
+        on_gpu("Q4_K", 16, (8200, 32, 1032, 32), 2304),
+        on_gpu("Q6_K", 19, (520, 70, 40, 5), 1024),
+        on_gpu("bfloat16", 4, (2048, 16, 1001, 16), 1024),
+    ],
+)
+def test_projections_that_share_code_have_the_same_bits_as_alone(kernels, format, rows, sizes, k):
+    """Two kinds take turns, each with two sizes. One has an operand of its own width."""
+    w, dense = zip(*(weight(("bfloat16" if i % 2 else format), n, k, i) for i, n in enumerate(sizes)), strict=True)
+    x, hidden = normal(0, rows, k), {i: normal(i, rows, sizes[i]) for i in (1, 3)}
+    projections = [Projection(w[i]).residual(hidden[i]) if i % 2 else Projection(w[i]) for i in range(4)]
+    assert alike.groups(projections) == [[0, 2], [1, 3]]
+    fused = jax.jit(
+        functools.partial(fused_projections, implementation="mosaic", config=ProjectionConfig(max_few_rows=32))
+    )
+    got, y = fused(x, projections), [reference.project(upcast(x), matrix) for matrix in dense]
+    want = tuple(reference.residual(y[i], upcast(hidden[i])) if i % 2 else y[i] for i in range(4))
+    assert_close(got, want, limit(x.dtype))
+    assert_same_bits(got, [fused(x, [projection])[0] for projection in projections])
+
+
+def test_only_projections_that_differ_in_size_alone_share_code():
+    w, taller, other = weight("INT4", 16, K)[0], weight("INT4", 48, K)[0], normal(0, 16, K)
+    residuals = [Projection(w).residual(normal(0, 1, 16, dtype=dtype)) for dtype in ("bfloat16", "float32")]
+    rest = [Projection(w, w), Projection(w, dtype="float32"), Projection(w).sigmoid(), *residuals]
+    groups = alike.groups([Projection(w), Projection(other), Projection(taller), Projection(upcast(other)), *rest])
+    assert groups == [[0, 2], [1], [3], [4], [5], [6], [7], [8]]
 
 
 def test_a_large_dense_weight_leaves_the_launch(kernels):
