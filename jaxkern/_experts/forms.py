@@ -116,11 +116,9 @@ def routed_backward(
     dweights = only(rows >= 0, jnp.sum(dh * h, 1).at[rows].get(mode="clip"))
 
     dx = combine.combine(products.multiply_transposed([(Source(dg), gate), (Source(du), up)], tiles), rows, None)
-    factors = (dg, xs, False), (du, xs, False), (weighted, dys, True)
-    dstacks = [
-        None if isinstance(w, QuantizedWeight) else outer.multiply(a, b, groups, transposed=transposed)
-        for w, (a, b, transposed) in zip(stacks, factors, strict=True)
-    ]
+    by_x = jax.jit(lambda a: outer.multiply(a, xs, groups))  # The gate and up stacks share one kernel.
+    gradients = lambda: by_x(dg), lambda: by_x(du), lambda: outer.multiply(weighted, dys, groups, transposed=True)
+    dstacks = [None if isinstance(w, QuantizedWeight) else dw() for w, dw in zip(stacks, gradients, strict=True)]
     return dx, dweights, *dstacks
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 
 def call(kernel: Callable[..., Any], *args: Any) -> list[jax.Array]:
-    """The leaves of `kernel(*args)`, with a selection for the index of each `cond` in it."""
+    """The leaves of `kernel(*args)`, with a selection wherever it converts a scalar predicate to int32."""
     return jaxpr_as_fun(_selecting(jax.make_jaxpr(lambda: kernel(*args))()))()
 
 
@@ -24,11 +24,10 @@ def _selecting(value: Any) -> Any:
         return tuple(map(_selecting, value))
     if not isinstance(value, Jaxpr):
         return value
-    indices = {id(eqn.invars[0]) for eqn in value.eqns if eqn.primitive is lax.cond_p}
 
     def rewrite(eqn: Any) -> Any:
-        gives_index = eqn.primitive is lax.convert_element_type_p and id(eqn.outvars[0]) in indices
-        if gives_index and eqn.invars[0].aval.dtype == bool:
+        converts = eqn.primitive is lax.convert_element_type_p and eqn.params["new_dtype"] == np.int32
+        if converts and eqn.invars[0].aval.dtype == bool and not eqn.invars[0].aval.shape:
             cases = [Literal(np.int32(n), eqn.outvars[0].aval) for n in (0, 1)]
             return eqn.replace(primitive=lax.select_n_p, invars=[*eqn.invars, *cases], params={})
         if any(jaxprs_in_params(eqn.params)):

@@ -129,6 +129,7 @@ def global_address(start: Any, *terms: tuple[Register, Any]) -> Register:
 
 
 def halves(wide: Register) -> Sequence[Register]:
+    """The two words of any 64 bits. `joined` makes an address of them."""
     return _elements(llvm.bitcast(ir.VectorType.get((2,), i32()), wide))
 
 

@@ -133,7 +133,14 @@ def wait(*products: Pending, later: int = 0) -> None:
 def finish(*products: Pending, later: int = 0) -> list[jax.Array]:
     """`wait`, and the products' values."""
     wait(*products, later=later)
-    return [jax.lax.optimization_barrier(x.registers) for x in products]  # Keeps every use behind the wait.
+    return [_pinned(x.registers) for x in products]
+
+
+def _pinned(x: jax.Array) -> jax.Array:
+    """Keeps every use of `x` behind this point, as `lax.optimization_barrier` does with four times the IR."""
+    result, count = ptx.array_type(x.shape, jnp.float32, MATRIX), x.shape[1] // 2
+    body = lambda x: ptx.from_words(ptx.asm("", ptx.words(x), [ptx.f32()] * count, in_place=count), result)
+    return ptx.inline(body, (x, MATRIX), returns=result)
 
 
 def carry(*products: Pending) -> list[Pending]:

@@ -7,10 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
 
 from jaxkern._gpu import instructions, ptx
 from jaxkern._gpu.fragments import MATRIX
@@ -136,8 +133,7 @@ def store_row(target: Ref, window: Rows, x: jax.Array) -> None:
 
     def body(target: Any, value: Fragments) -> None:
         down, across = window.first(*ptx.warp_and_lane())
-        pairs = mgpu.utils.bitcast(value.registers.item(), ir.VectorType.get((2,), ptx.i32()))
-        words = [vector.extract(pairs, [], [n]) for n in range(2)]
+        words = ptx.halves(value.registers.item())
         instructions.store("global", ptx.global_address(target, (ptx.raw(across * 2), 1)), 0, words, ptx.raw(down == 0))
 
     ptx.inline(body, (target, ptx.writable()), (x.astype(target.dtype), window.layout.reduce(0)))

@@ -45,15 +45,17 @@ def multiply(
     x_rows = [jnp.minimum(panel * PANEL + (lane >> 2), rows - 1) for panel in range(plan.panels)]
     x_words = [row * X_PITCH + warp * (BLOCK // 2) + (lane & 3) * 4 for row in x_rows]
 
-    def place(own: jax.Array, words: int) -> smem.Place:
-        return smem.address(scratch) + own * 4, 4 * words
+    own_start, *x_starts = (smem.address(scratch) + own * 4 for own in (thread * 4, *x_words))
+
+    def place(words: int) -> smem.Place:
+        return own_start, 4 * words
 
     def code_place(which: int, word: int) -> smem.Place:
-        return place(thread * 4, rows * X_PITCH + (which * weights[0].codec.bits + word) * PIECE)
+        return place(rows * X_PITCH + (which * weights[0].codec.bits + word) * PIECE)
 
     def source_places(prologue: Any) -> list[smem.Place]:
         factors = range(scratch.shape[0] - staging.factor_pieces(rows, prologue) * PIECE, scratch.shape[0], PIECE)
-        return [place(thread * 4, word) for word in (*range(0, rows * X_PITCH, X_PITCH), *factors)]
+        return [place(word) for word in (*range(0, rows * X_PITCH, X_PITCH), *factors)]
 
     def start(which: int, n: jax.Array | int) -> None:
         """A turn past the last one copies zeros."""
@@ -68,9 +70,7 @@ def multiply(
         for row in range(rows if which == 0 and not stage else 0):
             column = n * SPAN + thread * 8
             index = lanes.full(row, jnp.int32), column, 0
-            cp_async.copy(
-                x_ref, index, scratch, place(thread * 4, row * X_PITCH), 16, column < columns, fill=True, l1=True
-            )
+            cp_async.copy(x_ref, index, scratch, place(row * X_PITCH), 16, column < columns, fill=True, l1=True)
         cp_async.commit()
 
     def fetch_scales(which: int, n: jax.Array | int) -> Any:
@@ -87,7 +87,7 @@ def multiply(
                 if stage:
                     pieces = [smem.load(scratch, source, 16) for source in source_places(stage.prologue)]
                     accs[products:] = stage.write(pieces, accs[products:])
-                xs = [[smem.load(scratch, place(own, s * STEP // 2), 16) for own in x_words] for s in range(STEPS)]
+                xs = [[smem.load(scratch, (own, 2 * s * STEP), 16) for own in x_starts] for s in range(STEPS)]
             words = [smem.load(scratch, code_place(which, word), 16) for word in range(weight.codec.bits)]
             held, own = [(words, scales[which])], slice(which * plan.panels, (which + 1) * plan.panels)
             accs[own] = warp_product.multiply((weight.codec,), held, accs[own], xs, x_ref.dtype, shrunk=True)
