@@ -3,7 +3,6 @@
 A copy for each would multiply the time to compile. A block picks its arrays once, before its loop.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +24,19 @@ def groups(projections: Sequence[Projection]) -> list[list[int]]:
 
 def last_reached(unit: jax.Array, starts: Sequence[int]) -> Any:
     """The number of the last of the rising `starts` that `unit` has reached. It has reached the first."""
-    return functools.reduce(lambda earlier, n: jnp.where(unit >= starts[n], n, earlier), range(1, len(starts)), 0)
+    which: Any = 0
+    for n, start in enumerate(starts[1:], 1):
+        which = jnp.where(unit >= start, n, which)
+    return which
 
 
 def select(values: Sequence[int], which: Any) -> Any:
     """`values[which]`. It stays a Python integer if they are all the same."""
-    choose = lambda rest, n: rest if values[n] == values[0] else jnp.where(which == n, values[n], rest)
-    return functools.reduce(choose, range(1, len(values)), values[0])
+    chosen: Any = values[0]
+    for n, value in enumerate(values):
+        if value != values[0]:
+            chosen = jnp.where(which == n, value, chosen)
+    return chosen
 
 
 def pick[T](trees: Sequence[T], which: Any, *, writable: bool = False) -> T:
