@@ -38,8 +38,6 @@ from jaxkern._weights.projection import OPERANDS, Projection, finish, result_cou
 from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
-EARLY = True
-
 
 def project(
     x: jax.Array, prologue: Prologue, projections: Sequence[Projection], config: ProjectionConfig
@@ -113,7 +111,7 @@ def _block(
     packed = [(weight, tile) for weight, tile in operands if isinstance(weight, QuantizedWeight)]
     outputs = list(itertools.product(enumerate(tiles), range(plan.panels)))
     # A small weight's time is a chain of latencies, and this takes one out. More outputs would hold too many registers.
-    early = _operands(projection, out_refs, tiles[0], first_row) if len(outputs) == 1 and EARLY else None
+    early = _operands(projection, out_refs, tiles[0], first_row) if len(outputs) == 1 else None
     if plan.serial_splits:
         _add_splits(plan, refs.x, operands, first_row, shares)
     else:
