@@ -162,24 +162,31 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
             plgpu.barrier_arrive(refs.ticket_taken)
 
         plgpu.barrier_wait(refs.ticket_taken)
-        index = refs.ticket[0]
-    block = blocks.locate(job, refs, *launch.divide(index, job.dims.heads))
 
-    @pl.when(launch.warpgroup() == PANELS)
-    def _() -> None:
+    def locate() -> Block:
+        """Read anew for each use, since the roles have no registers in which to keep what they do not need."""
+        ticket = index if refs.sent is None else refs.ticket[0]
+        return blocks.locate(job, refs, *launch.divide(ticket, job.dims.heads))
+
+    def assistant() -> None:
         plgpu.set_max_registers(104, action="decrease")
+        block = locate()
         pl.when(block.count > 0)(lambda: _assist(block))
 
-    @pl.when(launch.warpgroup() == PANELS + 1)
-    def _() -> None:
+    def producer() -> None:
         plgpu.set_max_registers(24, action="decrease")
+        block = locate()
         pl.when(block.count > 0)(lambda: _produce(block))
 
-    @pl.when(launch.warpgroup() < PANELS)
-    def _() -> None:
+    def consumer() -> None:
         plgpu.set_max_registers(192, action="increase")
-        step = functools.partial(_consume, block, normalize)
-        blocks.save_last_state(block, lax.fori_loop(0, block.count, step, blocks.first_state(block)))
+        block = locate()
+        dstate = lax.fori_loop(0, block.count, functools.partial(_consume, block, normalize), blocks.first_state(block))
+        blocks.save_last_state(locate(), dstate)
+
+    # Were the roles to follow one another, each would keep the barriers' phases for the next.
+    role = launch.warpgroup()
+    lax.cond(role < PANELS, consumer, lambda: lax.cond(role == PANELS, assistant, producer))
 
 
 def _produce(block: Block) -> None:
@@ -414,12 +421,13 @@ def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[
 
 def _project(refs: Refs, grads: Sequence[jax.Array], inputs: Sequence[Ref], gates: Ref) -> list[jax.Array]:
     """Turns dQ and dK with the normalising factors held fixed into the whole gradients."""
+    own = launch.warpgroup()
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
-        refs.along[launch.warpgroup(), index] = (grad * _wide(x)).sum(1)
+        refs.along[own, index] = (grad * _wide(x)).sum(1)
     roles.meet(refs.met)
     projected = []
     for index, gate in enumerate((Gate.Q_NORM, Gate.K_NORM)):
-        along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in range(PANELS))
+        along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in (own, 1 - own))
         norm = tiles.row_vector(gates.at[gate])
         projected.append(grads[index] - _wide(inputs[index]) * tiles.by_row(along * norm * norm))
     return projected
