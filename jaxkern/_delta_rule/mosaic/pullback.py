@@ -181,8 +181,13 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
     def consumer() -> None:
         plgpu.set_max_registers(192, action="increase")
         block = locate()
-        dstate = lax.fori_loop(0, block.count, functools.partial(_consume, block, normalize), blocks.first_state(block))
-        blocks.save_last_state(locate(), dstate)
+        pl.when(block.count <= 0)(lambda: blocks.save_last_state(block, blocks.first_state(block)))
+
+        @pl.when(block.count > 0)
+        def _() -> None:
+            step = functools.partial(_consume, block, normalize)
+            dstate = lax.fori_loop(0, block.count, step, blocks.first_state(block))
+            blocks.save_last_state(locate(), dstate)
 
     # Were the roles to follow one another, each would keep the barriers' phases for the next.
     role = launch.warpgroup()
