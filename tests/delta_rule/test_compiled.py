@@ -18,8 +18,6 @@ from tests.offline import array
 
 pytestmark = pytest.mark.offline
 
-SPILL_BUDGET = 128  # Bytes that any one kernel may store to local memory, for each thread.
-
 
 def shapes(lead, heads, sizes=(128, 128), slots=None):
     keys, gate = array(*lead, heads[0], sizes[0]), array(*lead, heads[1], dtype="float32")
@@ -51,12 +49,12 @@ def compile_ragged(x, sequences, f=jaxkern.ragged_gated_delta_rule, **options):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_forward(shape):
-    offline.compile(jaxkern.gated_delta_rule, *shapes(shape[:2], shape[2:])).assert_clean(SPILL_BUDGET)
+    offline.compile(jaxkern.gated_delta_rule, *shapes(shape[:2], shape[2:])).assert_clean()
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_with_backward(shape):
-    training(*shape).assert_clean(SPILL_BUDGET)
+    training(*shape).assert_clean()
 
 
 def test_peak_memory_is_small_and_linear():
@@ -77,7 +75,7 @@ def test_the_xla_form_keeps_no_state_for_each_token():
 def test_decode_updates_the_pool_in_place(batch):
     x = shapes((batch,), (16, 32), slots=2 * batch)
     program = compile_ragged(x, batch, max_seqlen=1)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     program.assert_in_place(x.state)
     assert program.launches == 1 and " fusion(" not in program.hlo
 
@@ -88,7 +86,7 @@ def test_the_narrowest_recurrent_windows_compile(size):
         config = jaxkern.DeltaRuleConfig(v_splits=4)
         return jaxkern.gated_delta_rule(*args, segment_ids=(args[3][..., 0] < -1).cumsum(1), config=config)
 
-    offline.compile(f, *shapes((2, 3), (1, 2), (size, size))).assert_clean(SPILL_BUDGET)
+    offline.compile(f, *shapes((2, 3), (1, 2), (size, size))).assert_clean()
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
@@ -111,7 +109,7 @@ def test_a_pool_past_int32(tokens, sequences, max_seqlen):
     """The decode batch also has over 65,535 sequence-heads."""
     x = shapes((tokens,), (16, 32), slots=5001)
     program = compile_ragged(x, sequences, max_seqlen=max_seqlen)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     program.assert_in_place(x.state)
 
 
@@ -127,7 +125,7 @@ def test_the_fused_kernels_fit_with_every_option():
         return jaxkern.gated_delta_rule(*args, normalize_qk=True, segment_ids=(args[3][..., 0] < -1).cumsum(1))
 
     program = compile_backward(shapes((4, 1000), (16, 32)), f)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     assert program.launches == 2
 
 
@@ -173,7 +171,7 @@ def test_a_traced_scale():
     def f(*args):
         return jaxkern.gated_delta_rule(*args, normalize_qk=True, scale=args[4][0, 0, 0])
 
-    compile_backward(shapes((1, 8192), (16, 32)), f).assert_clean(SPILL_BUDGET)
+    compile_backward(shapes((1, 8192), (16, 32)), f).assert_clean()
 
 
 def by_channel(x):
@@ -183,7 +181,7 @@ def by_channel(x):
 def test_a_gate_for_each_channel():
     f = functools.partial(jaxkern.gated_delta_rule, normalize_qk=True)
     program = compile_backward(by_channel(shapes((4, 4096), (16, 16))), f)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     assert program.launches == 4
 
 
@@ -191,7 +189,7 @@ def test_a_gate_for_each_channel():
 def test_decode_reads_a_16_bit_pool_in_place(gates):
     x = gates(shapes((64,), (16, 32)))._replace(state=array(128, 32, 128, 128))
     program = compile_ragged(x, 64, max_seqlen=1)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     program.assert_in_place(x.state)
     assert program.launches == 1 and " fusion(" not in program.hlo
 
@@ -205,7 +203,7 @@ def test_mixed_steps_copy_neither_their_pools_nor_their_outputs():
 
     x = shapes((4096,), (16, 32), slots=256)
     program = compile_ragged(x, 33, layers)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     program.assert_in_place(x.state)
     assert not re.search(r"bf16\[(1,)?4096,(4096|32,128)\]\S* copy\(", program.hlo)
 
@@ -215,7 +213,7 @@ def test_ragged_gradients_take_the_fused_kernel():
         return jaxkern.ragged_gated_delta_rule(*args, 1000 * np.arange(9), np.arange(8), normalize_qk=True)
 
     program = compile_backward(shapes((8192,), (16, 32), slots=8), f)
-    program.assert_clean(SPILL_BUDGET)
+    program.assert_clean()
     assert "delta_rule_pullback" in program.ptxas
 
 

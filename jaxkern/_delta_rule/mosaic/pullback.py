@@ -164,23 +164,23 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
         plgpu.barrier_wait(refs.ticket_taken)
 
     def locate() -> Block:
-        """Read anew for each use, since the roles have no registers in which to keep what they do not need."""
-        ticket = index if refs.sent is None else refs.ticket[0]
-        return blocks.locate(job, refs, *launch.divide(ticket, job.dims.heads))
+        number = index if refs.sent is None else refs.ticket[0]
+        return blocks.locate(job, refs, *launch.divide(number, job.dims.heads))
+
+    block, role = locate(), launch.warpgroup()
 
     def assistant() -> None:
         plgpu.set_max_registers(104, action="decrease")
-        block = locate()
         pl.when(block.count > 0)(lambda: _assist(block))
 
     def producer() -> None:
         plgpu.set_max_registers(24, action="decrease")
-        block = locate()
         pl.when(block.count > 0)(lambda: _produce(block))
 
     def consumer() -> None:
         plgpu.set_max_registers(192, action="increase")
-        block = locate()
+        # The loop leaves no register for the last store's address. So the block is located again after it, and an
+        # empty piece has a store of its own: where both paths share one, ptxas carries that address through the loop.
         pl.when(block.count <= 0)(lambda: blocks.save_last_state(block, blocks.first_state(block)))
 
         @pl.when(block.count > 0)
@@ -189,8 +189,7 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
             dstate = lax.fori_loop(0, block.count, step, blocks.first_state(block))
             blocks.save_last_state(locate(), dstate)
 
-    # Were the roles to follow one another, each would keep the barriers' phases for the next.
-    role = launch.warpgroup()
+    # With one `pl.when` after another, each role would hold the next one's scalars and barrier phases in registers.
     lax.cond(role < PANELS, consumer, lambda: lax.cond(role == PANELS, assistant, producer))
 
 
@@ -384,6 +383,8 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
     )
     if normalize:
         grads = _project(refs, grads, [q, k], gates)
+    else:  # Found anew, the tiles' addresses take no registers while the products run.
+        q, k = (panels.at[launch.warpgroup()] for panels in refs.ring.at(stage)[:2])
     roles.synchronize()  # Every warp's products have read q and k.
     for grad, tile in zip(grads, (q, k), strict=True):
         tiles.store(tile, grad)
@@ -432,6 +433,7 @@ def _project(refs: Refs, grads: Sequence[jax.Array], inputs: Sequence[Ref], gate
     roles.meet(refs.met)
     projected = []
     for index, gate in enumerate((Gate.Q_NORM, Gate.K_NORM)):
+        # Constant indices would give an address that is computed once, and takes a register all through the loop.
         along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in (own, 1 - own))
         norm = tiles.row_vector(gates.at[gate])
         projected.append(grads[index] - _wide(inputs[index]) * tiles.by_row(along * norm * norm))
