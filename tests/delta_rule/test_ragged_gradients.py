@@ -78,6 +78,13 @@ def test_the_fused_kernel_writes_whole_chunks_and_tails(kernels, heads):
     check("mosaic", x, 3 + offsets([70, 64, 4, 9]), [0, 1, -1, 2], [3, 1, 0, -1], normalize_qk=True, config=config)
 
 
+@pytest.mark.slow
+def test_the_fused_kernel_passes_a_state_through_an_empty_piece(kernels):
+    """A sequence of one chunk leaves its second piece nothing to do. Without `normalize_qk`, a barrier is absent."""
+    x, config = inputs((40,), (1, 1), (128, 128), slots=2, decay=256), DeltaRuleConfig(v_splits=1, pieces=2)
+    check("mosaic", x, offsets([30]), [0], [1], config=config)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[70, 6100, 0, 2000], [2040] * 4, [1, 0, 64, 3], [0] * 4], ids=str)
 @pytest.mark.parametrize("sizes", [(128, 128), (64, 64)], ids=str)

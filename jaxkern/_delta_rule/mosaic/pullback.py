@@ -385,12 +385,12 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
         grads = _project(refs, grads, [q, k], gates)
     else:  # Found anew, the tiles' addresses take no registers while the products run.
         q, k = (panels.at[launch.warpgroup()] for panels in refs.ring.at(stage)[:2])
+    plgpu.barrier_wait(refs.states_done)  # The other consumer has read this one's dS, and its scan has read k.
     roles.synchronize()  # Every warp's products have read q and k.
     for grad, tile in zip(grads, (q, k), strict=True):
         tiles.store(tile, grad)
     plgpu.commit_smem()
     refs.ring.release(n)
-    plgpu.barrier_wait(refs.states_done)  # The other consumer has read this one's dS.
     return dstate
 
 
