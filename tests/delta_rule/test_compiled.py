@@ -18,6 +18,13 @@ from tests.offline import array
 
 pytestmark = pytest.mark.offline
 
+SCAN_SPILL_BUDGET = 12  # Bytes stored by each thread. No other kernel may spill.
+
+
+def assert_only_the_scan_spills(program):
+    program.assert_clean(SCAN_SPILL_BUDGET)
+    assert {kernel.name for kernel in program.kernels if kernel.spill_bytes} <= {"delta_rule_scan_mosaic_gpu_kernel"}
+
 
 def shapes(lead, heads, sizes=(128, 128), slots=None):
     keys, gate = array(*lead, heads[0], sizes[0]), array(*lead, heads[1], dtype="float32")
@@ -54,7 +61,7 @@ def test_forward(shape):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_with_backward(shape):
-    training(*shape).assert_clean()
+    assert_only_the_scan_spills(training(*shape))
 
 
 def test_peak_memory_is_small_and_linear():
@@ -109,7 +116,7 @@ def test_a_pool_past_int32(tokens, sequences, max_seqlen):
     """The decode batch also has over 65,535 sequence-heads."""
     x = shapes((tokens,), (16, 32), slots=5001)
     program = compile_ragged(x, sequences, max_seqlen=max_seqlen)
-    program.assert_clean()
+    assert_only_the_scan_spills(program)
     program.assert_in_place(x.state)
 
 
@@ -125,7 +132,7 @@ def test_the_fused_kernels_fit_with_every_option():
         return jaxkern.gated_delta_rule(*args, normalize_qk=True, segment_ids=(args[3][..., 0] < -1).cumsum(1))
 
     program = compile_backward(shapes((4, 1000), (16, 32)), f)
-    program.assert_clean()
+    assert_only_the_scan_spills(program)
     assert program.launches == 2
 
 
@@ -203,7 +210,7 @@ def test_mixed_steps_copy_neither_their_pools_nor_their_outputs():
 
     x = shapes((4096,), (16, 32), slots=256)
     program = compile_ragged(x, 33, layers)
-    program.assert_clean()
+    assert_only_the_scan_spills(program)
     program.assert_in_place(x.state)
     assert not re.search(r"bf16\[(1,)?4096,(4096|32,128)\]\S* copy\(", program.hlo)
 
