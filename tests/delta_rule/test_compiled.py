@@ -18,7 +18,7 @@ from tests.offline import array
 
 pytestmark = pytest.mark.offline
 
-SCAN_SPILL_BUDGET = 12  # Bytes stored by each thread. No other kernel may spill.
+SCAN_SPILL_BUDGET = 20  # Bytes stored by each thread, with JAX 0.12. No other kernel may spill.
 
 
 def assert_only_the_scan_spills(program):
