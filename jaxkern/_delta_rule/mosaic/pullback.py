@@ -162,24 +162,35 @@ def _kernel(job: Pass, normalize: bool, refs: Refs, index: jax.Array) -> None:
             plgpu.barrier_arrive(refs.ticket_taken)
 
         plgpu.barrier_wait(refs.ticket_taken)
-        index = refs.ticket[0]
-    block = blocks.locate(job, refs, *launch.divide(index, job.dims.heads))
 
-    @pl.when(launch.warpgroup() == PANELS)
-    def _() -> None:
+    def locate() -> Block:
+        number = index if refs.sent is None else refs.ticket[0]
+        return blocks.locate(job, refs, *launch.divide(number, job.dims.heads))
+
+    block, role = locate(), launch.warpgroup()
+
+    def assistant() -> None:
         plgpu.set_max_registers(104, action="decrease")
         pl.when(block.count > 0)(lambda: _assist(block))
 
-    @pl.when(launch.warpgroup() == PANELS + 1)
-    def _() -> None:
+    def producer() -> None:
         plgpu.set_max_registers(24, action="decrease")
         pl.when(block.count > 0)(lambda: _produce(block))
 
-    @pl.when(launch.warpgroup() < PANELS)
-    def _() -> None:
+    def consumer() -> None:
         plgpu.set_max_registers(192, action="increase")
-        step = functools.partial(_consume, block, normalize)
-        blocks.save_last_state(block, lax.fori_loop(0, block.count, step, blocks.first_state(block)))
+        # The loop leaves no register for the last store's address. So the block is located again after it, and an
+        # empty piece has a store of its own: where both paths share one, ptxas carries that address through the loop.
+        pl.when(block.count <= 0)(lambda: blocks.save_last_state(block, blocks.first_state(block)))
+
+        @pl.when(block.count > 0)
+        def _() -> None:
+            step = functools.partial(_consume, block, normalize)
+            dstate = lax.fori_loop(0, block.count, step, blocks.first_state(block))
+            blocks.save_last_state(locate(), dstate)
+
+    # With one `pl.when` after another, each role would hold the next one's scalars and barrier phases in registers.
+    lax.cond(role < PANELS, consumer, lambda: lax.cond(role == PANELS, assistant, producer))
 
 
 def _produce(block: Block) -> None:
@@ -368,12 +379,14 @@ def _consume(block: Block, normalize: bool, n: jax.Array, dstate: steps.State) -
     )
     if normalize:
         grads = _project(refs, grads, [q, k], gates)
+    else:  # Found anew, the tiles' addresses take no registers while the products run.
+        q, k = (panels.at[launch.warpgroup()] for panels in refs.ring.at(stage)[:2])
+    plgpu.barrier_wait(refs.states_done)  # The other consumer has read this one's dS, and its scan has read k.
     roles.synchronize()  # Every warp's products have read q and k.
     for grad, tile in zip(grads, (q, k), strict=True):
         tiles.store(tile, grad)
     plgpu.commit_smem()
     refs.ring.release(n)
-    plgpu.barrier_wait(refs.states_done)  # The other consumer has read this one's dS.
     return dstate
 
 
@@ -410,12 +423,14 @@ def _through_states(refs: Refs, q: Ref, k: Ref, dout: Ref, gates: Ref) -> tuple[
 
 def _project(refs: Refs, grads: Sequence[jax.Array], inputs: Sequence[Ref], gates: Ref) -> list[jax.Array]:
     """Turns dQ and dK with the normalising factors held fixed into the whole gradients."""
+    own = launch.warpgroup()
     for index, (grad, x) in enumerate(zip(grads, inputs, strict=True)):
-        refs.along[launch.warpgroup(), index] = (grad * chunks.wide(x)).sum(1)
+        refs.along[own, index] = (grad * chunks.wide(x)).sum(1)
     roles.meet(refs.met)
     projected = []
     for index, gate in enumerate((Gate.Q_NORM, Gate.K_NORM)):
-        along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in range(PANELS))
+        # Constant indices would give an address that is computed once, and takes a register all through the loop.
+        along = sum(tiles.row_vector(refs.along.at[consumer, index]) for consumer in (own, 1 - own))
         norm = tiles.row_vector(gates.at[gate])
         projected.append(grads[index] - chunks.wide(inputs[index]) * tiles.by_row(along * norm * norm))
     return projected
