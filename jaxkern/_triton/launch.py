@@ -57,6 +57,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    split: bool = False  # Whether its operands come from `halves.split_float32`.
 
     @staticmethod
     def for_queries(count: int, dim: int, dtype: DTypeLike) -> "Tile":
@@ -80,6 +81,16 @@ class Tile(NamedTuple):
         """For a kernel that keeps some of `count` query rows and their gradients. It fits 99 KB in 16 bits."""
         rows = min(padded(count), 32 if dim > 128 else 64)
         return Tile(rows, 16, 4, 1) if dtype == jnp.float32 else Tile(rows, 32, 4, 2)
+
+    @staticmethod
+    def for_halves(count: int) -> "Tile":
+        """For a kernel that keeps some of `count` split query rows. With dO, they fill a Hopper's shared memory."""
+        return Tile(128, 32, 8, 3, split=True) if count > 64 else Tile(64, 32, 4, 3, split=True)
+
+    @staticmethod
+    def for_halves_of_keys() -> "Tile":
+        """For a kernel that keeps some split keys and values, and the gradient of one of the two."""
+        return Tile(32, 128, 8, 3, split=True)
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from triton.language import constexpr, tensor
 
 from jaxkern._common import floats
 from jaxkern._triton import rows
-from jaxkern._triton.products import dot
+from jaxkern._triton.halves import Operand
+from jaxkern._triton.products import dot, like, load, trans
 
 LOG2_E = tl.constexpr(floats.LOG2_E)
 # Where a row's maximum starts. It is finite so that a row of masked scores gives exp2(−inf), not exp2(NaN).
@@ -30,12 +31,12 @@ def start(height: constexpr, width: constexpr) -> tuple[tensor, tensor, tensor]:
 
 @triton.jit
 def update(
-    weighted: tensor, peak: tensor, total: tensor, scores: tensor, gain: tensor, values: tensor
+    weighted: tensor, peak: tensor, total: tensor, scores: tensor, gain: tensor, values: "Operand"
 ) -> tuple[tensor, tensor, tensor]:
     """Takes in the logits `gain·scores`, for a positive gain, which is a constant or a scalar."""
     new_peak = tl.maximum(peak, tl.max(scores, 1) * gain)
     shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores * gain - new_peak[:, None])
-    weighted = dot(weights.to(values.dtype), values, weighted * shrink[:, None])
+    weighted = dot(like(weights, values), values, weighted * shrink[:, None])
     return weighted, new_peak, total * shrink + tl.sum(weights, 1)
 
 
@@ -87,37 +88,37 @@ def squash(products: tensor, scale: tensor, c: constexpr) -> tensor:
 
 @triton.jit
 def pull_back(
-    q: tensor, d_out: tensor, lse: tensor, delta: tensor, own: tensor, k_tile: tensor, v_tile: tensor,
+    q: tensor, d_out: tensor, lse: tensor, delta: tensor, own: tensor, k_tile: "Operand", v_tile: "Operand",
     seen: tensor | None, dk: tensor, dv: tensor, scale: tensor, gain: tensor, c: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """dQ of the query rows `own`, and dK and dV with their terms added. dQ and dK still lack the scale.
 
     Keys are the rows of Pᵀ = exp(logits − lse) and dSᵀ = Pᵀ ⊙ (V dOᵀ − delta). An absent query adds nothing.
     """
-    q_tile = rows.load(q, own, tl.arange(0, c.width), c.dim)
-    d_tile = rows.load(d_out, own, tl.arange(0, c.v_width), c.v_dim)
-    squashed = squash(dot(k_tile, tl.trans(q_tile)), scale, c)
+    q_tile = load(q, own, tl.arange(0, c.width), c.dim, c.split)
+    d_tile = load(d_out, own, tl.arange(0, c.v_width), c.v_dim, c.split)
+    squashed = squash(dot(k_tile, trans(q_tile)), scale, c)
     weights = tl.exp2(squashed * gain - rows.gather(lse, own)[None, :])
     if seen is not None:
         weights = tl.where(seen, weights, 0.0)
-    dv = dot(weights.to(v_tile.dtype), d_tile, dv)
+    dv = dot(like(weights, v_tile), d_tile, dv)
     if c.capped:
         weights *= 1 - squashed * squashed
-    d_scores = (weights * (dot(v_tile, tl.trans(d_tile)) - rows.gather(delta, own)[None, :])).to(k_tile.dtype)
-    return dot(tl.trans(d_scores), k_tile), dot(d_scores, q_tile, dk), dv
+    d_scores = like(weights * (dot(v_tile, trans(d_tile)) - rows.gather(delta, own)[None, :]), k_tile)
+    return dot(trans(d_scores), k_tile), dot(d_scores, q_tile, dk), dv
 
 
 @triton.jit
 def pull_back_queries(
-    q_tile: tensor, d_tile: tensor, lse: tensor, delta: tensor, k_tile: tensor, v_tile: tensor,
+    q_tile: "Operand", d_tile: "Operand", lse: tensor, delta: tensor, k_tile: "Operand", v_tile: "Operand",
     seen: tensor | None, dq: tensor, scale: tensor, gain: tensor, c: constexpr,
 ) -> tensor:  # fmt: skip
     """dQ with the terms of these keys added. It still lacks the scale. Here queries are the rows."""
-    squashed = squash(dot(q_tile, tl.trans(k_tile)), scale, c)
+    squashed = squash(dot(q_tile, trans(k_tile)), scale, c)
     weights = tl.exp2(squashed * gain - lse[:, None])
     if seen is not None:
         weights = tl.where(seen, weights, 0.0)
     if c.capped:
         weights *= 1 - squashed * squashed
-    d_scores = weights * (dot(d_tile, tl.trans(v_tile)) - delta[:, None])
-    return dot(d_scores.to(k_tile.dtype), k_tile, dq)
+    d_scores = weights * (dot(d_tile, trans(v_tile)) - delta[:, None])
+    return dot(like(d_scores, k_tile), k_tile, dq)

@@ -49,7 +49,8 @@ def test_training_in_float32():
         return jaxkern.attention(out, k, k, deterministic=True, implementation="triton").sum()
 
     q, k = (array(1, 8192, heads, 128, dtype="float32") for heads in (4, 2))
-    offline_triton.compile(jax.grad(loss, (0, 1)), q, k, card="h100", kernels=(*KERNELS, "attention_dq", "moba_dq"))
+    kernels = *KERNELS, "split_rows", "attention_dq", "moba_dq"
+    offline_triton.compile(jax.grad(loss, (0, 1)), q, k, card="h100", kernels=kernels)
 
 
 def test_layers_under_scan_checkpoint_and_vmap_in_several_boxes():

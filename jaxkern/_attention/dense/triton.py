@@ -2,7 +2,7 @@
 
 The forward kernel's rows are (token, head) pairs, so the query heads of a KV head share each read of it. The backward
 kernel keeps a tile of keys, streams their queries past, and adds dQ atomically, unless that is left to a third kernel.
-In float32, registers hold only one gradient, so dQ, dK and dV each take a launch.
+float32 operands are first split by `halves`. Registers then hold only one gradient, so dQ, dK and dV each take a launch.
 """
 
 from typing import Any
@@ -20,8 +20,9 @@ from jaxkern._common.masking import only
 from jaxkern._flash.key_tile import Queries
 from jaxkern._flash.scale import scale_input
 from jaxkern._triton import rows, softmax
+from jaxkern._triton.halves import split_float32
 from jaxkern._triton.launch import Tile, launch, padded
-from jaxkern._triton.products import dot
+from jaxkern._triton.products import dot, load, trans
 from jaxkern._triton.softmax import FLOOR, HIDDEN, LOG2_E
 
 
@@ -31,7 +32,7 @@ def sizes(q: jax.Array, k: jax.Array, tile: Tile) -> dict[str, Any]:
     return {
         **{"tokens": tokens, "keys": keys, "heads": heads, "kv_heads": kv_heads, "group": heads // kv_heads},
         **{"dim": dim, "width": padded(dim), "tile_rows": tile.rows, "tile_keys": tile.keys},
-        **{"warps": tile.warps, "stages": tile.stages},
+        **{"warps": tile.warps, "stages": tile.stages, "split": tile.split},
     }
 
 
@@ -64,7 +65,7 @@ def attention_forward(
     start, end = softmax.band(lows, highs)
     scale, gain = softmax.factors(scales, batch, c)
     channels, v_channels = tl.arange(0, c.width), tl.arange(0, c.v_width)
-    q_tile = rows.load(q, own, channels, c.dim)
+    q_tile = load(q, own, channels, c.dim, c.split)
     weighted, peak, total = softmax.start(c.tile_rows, c.v_width)
     if c.has_sinks:
         sink = rows.gather(sinks, own) * LOG2_E
@@ -73,9 +74,9 @@ def attention_forward(
     for first in range(start, end, c.tile_keys):
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
-        scores = softmax.squash(dot(q_tile, tl.trans(rows.load(k, key_rows, channels, c.dim))), scale, c)
+        scores = softmax.squash(dot(q_tile, trans(load(k, key_rows, channels, c.dim, c.split))), scale, c)
         scores = tl.where(softmax.within(key, lows, highs), scores, HIDDEN)
-        values = rows.load(v, key_rows, v_channels, c.v_dim)
+        values = load(v, key_rows, v_channels, c.v_dim, c.split)
         weighted, peak, total = softmax.update(weighted, peak, total, scores, gain, values)
     softmax.finish(out, lse, own, weighted, peak, total, c.v_dim)
 
@@ -92,7 +93,7 @@ def attention_backward(
     lows, highs, key_rows = rows.gather(low, key), rows.gather(high, key), rows.of_head(key, kv_head, c.kv_heads)
     start, end = softmax.band(lows, highs)
     scale, gain = softmax.factors(scales, batch, c)
-    k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
+    k_tile, v_tile = load(k, key_rows, channels, c.dim, c.split), load(v, key_rows, v_channels, c.v_dim, c.split)
     k_sum, v_sum = tl.zeros((c.tile_keys, c.width), tl.float32), tl.zeros((c.tile_keys, c.v_width), tl.float32)
     for first in range(start * c.group, end * c.group, c.tile_rows):
         row = first + tl.arange(0, c.tile_rows)
@@ -121,13 +122,14 @@ def attention_dq(
     start, end = softmax.band(lows, highs)
     scale, gain = softmax.factors(scales, batch, c)
     channels, v_channels = tl.arange(0, c.width), tl.arange(0, c.v_width)
-    q_tile, d_tile = rows.load(q, own, channels, c.dim), rows.load(d_out, own, v_channels, c.v_dim)
+    q_tile, d_tile = load(q, own, channels, c.dim, c.split), load(d_out, own, v_channels, c.v_dim, c.split)
     own_lse, own_delta = rows.gather(lse, own), rows.gather(delta, own)
     q_sum = tl.zeros((c.tile_rows, c.width), tl.float32)
     for first in range(start, end, c.tile_keys):
         key = first + tl.arange(0, c.tile_keys)
         key_rows = tl.where(key < end, rows.of_head(batch * c.keys + key, kv_head, c.kv_heads), -1)
-        k_tile, v_tile = rows.load(k, key_rows, channels, c.dim), rows.load(v, key_rows, v_channels, c.v_dim)
+        k_tile = load(k, key_rows, channels, c.dim, c.split)
+        v_tile = load(v, key_rows, v_channels, c.v_dim, c.split)
         seen = softmax.within(key, lows, highs)
         q_sum = softmax.pull_back_queries(
             q_tile, d_tile, own_lse, own_delta, k_tile, v_tile, seen, q_sum, scale, gain, c
@@ -141,8 +143,9 @@ def _cleared(real: jax.Array | None, x: jax.Array) -> jax.Array:
 
 def _operands(queries: Queries, k: jax.Array, v: jax.Array, real: Real) -> dict[str, jax.Array]:
     """With zeros for padding, since zero times NaN is NaN."""
-    queries = queries._replace(q=_cleared(real.queries, queries.q), d_out=_cleared(real.queries, queries.d_out))
-    return {**queries._asdict(), "k": _cleared(real.keys, k), "v": _cleared(real.keys, v)}
+    q, d_out = (split_float32(_cleared(real.queries, x)) for x in (queries.q, queries.d_out))
+    k, v = (split_float32(_cleared(real.keys, x)) for x in (k, v))
+    return {**queries._asdict(), "q": q, "d_out": d_out, "k": k, "v": v}
 
 
 def forward(
@@ -150,14 +153,15 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     packed, each = q.shape[1] * q.shape[2] // k.shape[2], q.shape[:3]
     tile = Tile.for_queries(packed, max(q.shape[3], v.shape[3]), q.dtype)
+    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else tile
     tiles = -(-packed // tile.rows)
     results = launch(
         attention_forward,
         len(q) * k.shape[2] * tiles,
         {
-            "q": q,
-            "k": k,
-            "v": _cleared(real.keys, v),
+            "q": split_float32(q),
+            "k": split_float32(k),
+            "v": split_float32(_cleared(real.keys, v)),
             **seen._asdict(),
             "scales": scale_input(scoring.scale),
             "sinks": scoring.sinks,
@@ -174,6 +178,7 @@ def backward(
     queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
     tile = Tile.for_gradients(max(k.shape[3], v.shape[3]), k.dtype)
+    tile = Tile.for_halves_of_keys() if k.dtype == jnp.float32 else tile
     tiles, like = -(-k.shape[1] // tile.keys), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
     inputs = {**_operands(queries, k, v, real), **seen_by._asdict(), "scales": scale_input(scoring.scale)}
 
@@ -201,6 +206,7 @@ def query_gradient(
     q = queries.q
     packed = q.shape[1] * q.shape[2] // k.shape[2]
     tile = Tile.for_dq(packed, max(k.shape[3], v.shape[3]), q.dtype)
+    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else tile
     tiles = -(-packed // tile.rows)
     return launch(
         attention_dq,
