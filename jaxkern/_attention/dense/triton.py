@@ -2,7 +2,7 @@
 
 The forward kernel's rows are (token, head) pairs, so the query heads of a KV head share each read of it. The backward
 kernel keeps a tile of keys, streams their queries past, and adds dQ atomically, unless that is left to a third kernel.
-float32 operands are first split by `halves`. Registers then hold only one gradient, so dQ, dK and dV each take a launch.
+float32 operands are first split by `halves`. Registers hold only one gradient, so dQ, dK and dV each take a launch.
 """
 
 from typing import Any

@@ -227,20 +227,31 @@ def _gradients(
     """`x.v` is dO, and `back` the results of the reverse scan. Tokens in no chunk are left unset."""
     by_key, by_gate = ShapeDtypeStruct((*x.g.shape, x.k.shape[3]), x.k.dtype), ShapeDtypeStruct(x.g.shape, jnp.float32)
     optional = {"origins": origins, "counts": counts} | _input(scale)
-    results = launch(
-        delta_rule_gradients,
-        kept["gammas"].size // CHUNK,
-        {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **optional},
-        {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
-        warps=8,
-        stages=2 if x.wide else 3 if is_roomy() else 1,
-        chunks=kept["gammas"].shape[2],
-        value_panel=16 if x.wide else 64,
-        key_panel=16 if x.wide else 64 if reads_shared_operands() else 32,
-        **x.sizes(scale),
-    )
-    dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))
-    return _Tokens(dq, dk, back["out"], results["dg"], results["dbeta"])
+    whole_panels = x.k.shape[3] % 16 == x.v.shape[3] % 16 == 0  # Otherwise four warps would spill.
+
+    def run(key_panel: int, of_pairs: bool = True, of_states: bool = True) -> tuple[Array, ...]:
+        results = launch(
+            delta_rule_gradients,
+            kept["gammas"].size // CHUNK,
+            {"q": x.q, "k": x.k, **kept, "dstates": back["states"], "dout": x.v, "dv": back["out"], **optional},
+            {"dq": by_key, "dk": by_key, "dg": by_gate, "dbeta": by_gate},
+            warps=4 if x.wide and whole_panels else 8,
+            stages=3 if is_roomy() else 1,
+            chunks=kept["gammas"].shape[2],
+            value_panel=16 if x.wide else 64,
+            key_panel=key_panel,
+            of_pairs=of_pairs,
+            of_states=of_states,
+            **x.sizes(scale),
+        )
+        dq, dk = (results[name].reshape(*x.k.shape[:3], -1, x.k.shape[3]).sum(3, jnp.float32) for name in ("dq", "dk"))
+        return dq, dk, results["dg"], results["dbeta"]
+
+    if x.wide:
+        dq, dk, dg, dbeta = map(jnp.add, run(16, of_states=False), run(32, of_pairs=False))
+    else:
+        dq, dk, dg, dbeta = run(64 if reads_shared_operands() else 32)
+    return _Tokens(dq, dk, back["out"], dg, dbeta)
 
 
 def _pooled(args: Any) -> tuple[_Tokens, Array, Span[Array]]:
