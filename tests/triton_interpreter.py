@@ -24,7 +24,6 @@ from jaxkern._triton import launch
 A100 = device.Device("gpu", "interpreted A100", sms=108, capability=80)
 _TYPES = {"bfloat16": tl.bfloat16, "float16": tl.float16, "float32": tl.float32, "int32": tl.int32}
 _SPACING = 48  # Array `n` lies at the address `(2n + 1) << 48`.
-_ORDERS = {"BF16x6": (2, 1, 0), "BF16x3": (1, 0)}  # A split product takes the pairs of terms whose places sum to these.
 _NOBODY, _SEVERAL = -1, -2
 _lock = threading.Lock()  # The interpreter is global, and XLA runs callbacks side by side.
 _faults, _races = [], []
@@ -113,9 +112,9 @@ class _Builder:
     def create_dot(self, a, b, onto, precision, *_):
         if a.dtype.primitive_bitwidth == 16:
             return _handle(_values(a).astype("f4") @ _values(b).astype("f4") + onto.data, tl.float32)
-        assert precision.name in _ORDERS, "a GPU would round float32 operands"
+        assert precision.name == "BF16x6", "a GPU would round float32 operands"
         a, b = _in_bfloat16(a.data), _in_bfloat16(b.data)
-        products = (a[n] @ b[order - n] for order in _ORDERS[precision.name] for n in range(order + 1))
+        products = (a[n] @ b[order - n] for order in (2, 1, 0) for n in range(order + 1))
         return _handle(sum(products) + onto.data, tl.float32)
 
     def get_bf16(self, value):
@@ -142,7 +141,7 @@ def _language(builder):
     real = interpreter.interpreter_builder
     methods = {name: getattr(builder, name) for name in vars(_Builder) if not name.startswith("_")}
     options = dataclasses.replace(
-        real.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "bf16x3", "bf16x6")
+        real.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "bf16x6")
     )
     scope = interpreter._patch_lang(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
     try:

@@ -41,7 +41,6 @@ def test_dense_on_hard_inputs(name):
         out, pull_back = jax.vjp(lambda *x: reference.attention(*x)[0], *(x.astype("f8") for x in (q, k, v)))
         want = out[:, :-1], *pull_back(d_out.astype("f8"))
     errors = list(map(error_ratio, got, want))
-    print(errors)
     assert errors[0] < limit("float32")
     assert all(error < limit("float32", gradient=True) for error in errors[1:])
 
