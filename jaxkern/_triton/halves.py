@@ -20,7 +20,7 @@ from jaxkern._triton.launch import launch, padded
 
 # Annotations quote these, or Triton takes them for variables.
 Split = tuple[tensor, tensor, tensor]
-Operand = tensor | Split
+type Operand = tensor | Split
 
 _TAIL = tl.constexpr(16)  # Room for the unit, in float16 elements. It keeps rows aligned to 32 bytes.
 _ROWS = 32  # That a program splits.
