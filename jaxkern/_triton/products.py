@@ -44,7 +44,7 @@ def dot(a: "Operand", b: "Operand", onto: tensor = None) -> tensor:
         if onto is not None:
             product += onto
         return product
-    elif a.dtype == tl.float32:
+    elif b.dtype == tl.float32:
         return tl.dot(a, b, onto, input_precision="bf16x6")
     else:
         return tl.dot(a, b, onto)
