@@ -154,7 +154,7 @@ def copy_rows(ref: Ref, target: Ref, row: jax.Array, count: jax.Array) -> None:
 
 
 def add_rows(ref: Ref, target: Ref, row: jax.Array) -> None:
-    """Starts an atomic `target[row : row + 64] += ref` by TMA, which clips it at the end. `row` is a multiple of 64."""
+    """Starts an atomic `target[row : row + 64] += ref` by TMA. It may pass the end if `row` is a multiple of 64."""
     plgpu.copy_smem_to_gmem(ref, target.at[pl.ds(row, SIZE)], reduction_op="add")
 
 
