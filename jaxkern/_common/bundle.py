@@ -7,19 +7,19 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxkern._common import checks
+from jaxkern._common import checks, pytrees
 
 _ALIGNMENT = 256  # Of the slices that XLA hands to a kernel without a copy.
 
 
-@jax.tree_util.register_dataclass
+@pytrees.register
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Bundle[T]:
     """A pytree whose arrays of equal shape and dtype are stacked. Make one with `Bundle.of`.
 
     The host spends about 2 µs on each array of a call, which for a model's weights can be longer than a decode step's
     kernels take. Pass the bundle to the jitted function instead, and `open` it there. It is for weights that are only
-    read. To save or shard them, use the tree itself.
+    read. To shard them, use the tree itself.
 
     Examples:
         >>> layers = [{"w": jnp.full((8, 16), i)} for i in range(24)]

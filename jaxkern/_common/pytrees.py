@@ -4,6 +4,7 @@ Orbax needs only the first. The other two store the static fields as JSON, by na
 has gained a field with a default.
 """
 
+import base64
 import dataclasses
 import functools
 import json
@@ -68,7 +69,10 @@ def _dumps(fields: dict[str, Any]) -> bytes:
 
 
 def _to_json(value: Any) -> Any:
-    """A weight's format, a model's config, a NumPy number or a dtype."""
+    """A weight's format, a model's config, a bundle's tree, a NumPy number or a dtype."""
+    if isinstance(value, jax.tree_util.PyTreeDef):  # Only an export can write one that has other libraries' classes.
+        exported = jax.export.export(jax.jit(lambda: value.unflatten([0] * value.num_leaves)), platforms=["cpu"])()
+        return {"class": "tree", "export": base64.b64encode(exported.serialize()).decode()}
     if dataclasses.is_dataclass(value):
         return {"class": _name(type(value))} | {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
     if isinstance(value, np.generic | np.ndarray | jax.Array):
@@ -80,12 +84,18 @@ def _loads(text: bytes) -> dict[str, Any]:
     return json.loads(text, object_hook=_from_json)
 
 
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
 def _from_json(saved: dict[str, Any]) -> Any:
-    fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+    fields = {key: _hashable(value) for key, value in saved.items()}
     if (name := fields.pop("class", None)) is None:
         return fields
     if name == "dtype":
         return jnp.dtype(fields["name"])
+    if name == "tree":
+        return jax.export.deserialize(bytearray(base64.b64decode(fields["export"]))).out_tree
     module, _, attribute = name.rpartition(".")
     cls: Any = getattr(sys.modules.get(module), attribute, None) if module.startswith("jaxkern.") else None
     if not (isinstance(cls, type) and dataclasses.is_dataclass(cls) and _name(cls) == name):

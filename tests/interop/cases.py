@@ -54,6 +54,7 @@ def _everything():
         "params": dataclasses.replace(params, input_norm=None, eps=np.float32(1e-3), output_gate="sigmoid"),
         "state": jaxkern.GatedDeltaNetState.zeros(params, 2),
         "model": model,
+        "bundle": jaxkern.Bundle.of([weights["Q4_K"], {"twin": weights["Q4_K"], "alone": dense}]),
         "model_state": qwen.State.create(model, 1, 1, 8, k_format="nvfp4"),
     }
 
