@@ -103,18 +103,6 @@ def triton_on_hopper(triton_kernels, monkeypatch):
         pytest.skip("needs a Hopper GPU")
 
 
-@pytest.fixture
-def set_overlap(monkeypatch):
-    """`set_overlap(on)` holds for all that is traced afterwards."""
-
-    def set_to(on):
-        monkeypatch.setenv("JAXKERN_OVERLAP", str(int(on)))
-        jax.clear_caches()
-
-    yield set_to
-    jax.clear_caches()
-
-
 @pytest.fixture(params=["xla", *KERNELS])
 def implementation(request):
     """Each value of `implementation=`. To narrow it, parametrize it with `indirect=True`."""

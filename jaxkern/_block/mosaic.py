@@ -225,7 +225,7 @@ def step(
 
     sequences = 1 if inputs["writes"] is None else inputs["writes"].shape[1]
     results = launch.launch(
-        "block_step", body, grid=(len(xs[0]), sequences, bounds[-1]), inputs=inputs, outputs=outputs, chained=True
+        "block_step", body, grid=(len(xs[0]), sequences, bounds[-1]), inputs=inputs, outputs=outputs
     )
     outs = tuple(results[f"{part}_out"].reshape(x.shape) for part, x in zip("qkv", xs, strict=True))
     pools = tuple(in_place.freeze(ref).reshape(pool.shape) for ref, pool in zip(memory, pools, strict=True))
@@ -313,6 +313,5 @@ def norm_live(
         inputs={"x": x, "weight": weight, "offsets": offsets, "writes": writes},
         outputs={"masked": _like(x), "normed": _like(x)},
         reduction_bytes=THREADS,
-        chained=True,
     )
     return results["masked"], results["normed"]

@@ -117,7 +117,6 @@ def decode(
             "convolved": plgpu.Barrier(num_arrivals=group),
         },
         warpgroups=group,
-        chained=True,
     )["out"]
     return out.reshape(z.shape), tuple(map(in_place.freeze, memories)), in_place.freeze(memory).reshape(pool.shape)
 

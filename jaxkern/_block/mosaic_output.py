@@ -75,7 +75,6 @@ def gated_norm(out: Array, z: Array, weight: Array, eps: float, gate: str) -> Ar
         grid=(pl.cdiv(rows, HEADS * subwarps),),
         inputs={"out": out.reshape(rows, size), "z": z.reshape(rows, size), "weight": weight},
         outputs={"y": jax.ShapeDtypeStruct((rows, size), out.dtype)},
-        chained=True,
     )
     return results["y"].reshape(out.shape)
 

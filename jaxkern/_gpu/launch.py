@@ -10,7 +10,6 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import branches
-from jaxkern._gpu.sm90 import chain
 
 type Refs = types.SimpleNamespace
 
@@ -27,8 +26,6 @@ def launch(
     scratch: Mapping[str, Any] = types.MappingProxyType({}),
     reduction_bytes: int = 0,
     warpgroups: int = 1,
-    chained: bool = False,
-    long: bool = False,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, *position)` at each position of the grid, and returns the outputs by name.
 
@@ -36,8 +33,6 @@ def launch(
     is flattened, last axis fastest, so no axis is limited to 65,535. Pallas adds no barriers of its own: a warp sees
     another's writes to shared memory only after `commit_smem` or a barrier. A sum across warps needs
     `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup.
-
-    A `chained` kernel may start beside the one before it, as `chain` describes. `long` is for `chain.join`.
     """
     groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
@@ -45,8 +40,6 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         named = dict(zip([*given, *wanted, *allocated], refs, strict=True))
-        if chained and chain.is_on():
-            chain.join(long)
         body(types.SimpleNamespace(**absent | named), *unravel(lax.axis_index("block"), grid))
 
     launcher = plgpu.kernel(

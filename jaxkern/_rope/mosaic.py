@@ -83,7 +83,6 @@ def norm_rope(
         grid=(q_blocks + k_blocks,),
         inputs=dict(q=q, k=k, positions=positions, inv_freq=inv_freq, q_weight=q_weight, k_weight=k_weight),
         outputs={"new_q": jax.ShapeDtypeStruct(q.shape, q.dtype), "new_k": jax.ShapeDtypeStruct(k.shape, k.dtype)},
-        chained=True,
     )
     return results["new_q"], results["new_k"]
 

@@ -95,6 +95,5 @@ def route(config: Config, x: Array, norm: Array, scores: Array) -> tuple[Array, 
         inputs={"x": x, "norm": norm, "scores": scores},
         outputs={"h": jax.ShapeDtypeStruct(x.shape, x.dtype), "weights": picks(jnp.float32), "picks": picks(jnp.int32)},
         reduction_bytes=lanes.THREADS,
-        chained=True,
     )
     return results["h"], results["weights"], results["picks"]

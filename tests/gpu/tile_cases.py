@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._gpu import cp_async, masks, roles, rows, smem
-from jaxkern._gpu.sm90 import chain, progress, strips, tiles, wgmma, windows
+from jaxkern._gpu.sm90 import progress, strips, tiles, wgmma, windows
 from jaxkern._gpu.sm90.wgmma import Shared, Tile, Words
 from tests.gpu.harness import Updated, case, distinct, exact, fill, floats, flush, held, zeros
 
@@ -183,12 +183,6 @@ def _(r):
     for n, window in enumerate(WINDOWS):
         r.out[2 * n] = windows.load(r.x, window, 64, 64 * (n & 1))
         r.out[2 * n + 1] = windows.load(r.x, window, 0, 0, jnp.bool_(n != 1))
-
-
-@case("chain.join", x=floats(2, 64, 64))
-def _(r):
-    chain.join(long=True)
-    return [held(r.x.at[1])]
 
 
 @case("windows.store", x=floats(64, 64), out=zeros(3, 100, 76))

@@ -49,19 +49,18 @@ def test_prefill_then_decode_with_packed_weights():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("config", "format"), [(DENSE, None), (MIXED, "Q4_K")])
-def test_200_steps_give_the_same_bits_with_and_without_cuda_graphs_and_overlap(set_overlap, config, format):
+def test_200_steps_give_the_same_bits_with_and_without_cuda_graphs(config, format):
     model = qwen.init(jax.random.key(0), config, weight_format=format)
     indices = np.arange(2), np.arange(1), np.arange(4)[None]
     step = lambda model, state, token, length: qwen.step(model, state, token, *indices, length, max_seqlen=1)
 
-    def run(overlap, **options):
-        set_overlap(overlap)
+    def run(**options):
         compiled, state = jax.jit(step, donate_argnums=1, compiler_options=options), qwen.State.create(model, 1, 4)
         for n, token in enumerate(TOKENS[0]):
             logits, state = compiled(model, state, token[None], np.array([n + 1]))
             yield logits
 
-    assert_same_bits(list(run(True)), list(run(False, xla_gpu_enable_command_buffer="")))
+    assert_same_bits(list(run()), list(run(xla_gpu_enable_command_buffer="")))
 
 
 @pytest.mark.gpu

@@ -11,7 +11,6 @@ import pytest
 import jaxkern
 from jaxkern import qwen
 from jaxkern._gpu import launch
-from jaxkern._gpu.sm90 import chain
 from tests import offline
 from tests.qwen import cases
 
@@ -74,19 +73,6 @@ def test_kernels_read_a_bundle_where_it_lies():
     program = offline.compile(step, jax.eval_shape(jaxkern.Bundle.of, model), *rest, donate_argnums=1)
     assert program.temp_bytes < model.layers[0].mixer.q_proj.nbytes / 10
     assert len(re.findall(r" (?:fusion|custom-call|copy)\(", program.hlo[program.hlo.index("ENTRY") :])) <= 3 * 5 + 7
-
-
-@pytest.mark.offline
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from JAX 0.12 on")
-def test_every_kernel_of_a_step_can_start_early(set_overlap, monkeypatch):
-    joins, real = [], chain.join
-    monkeypatch.setattr(chain, "join", lambda long: joins.append(long) or real(long))
-    set_overlap(True)
-    program = compile_step(shapes("0.8B", 4), 1)
-    program.assert_clean()
-    assert len(joins) == len(program.kernels)
-    assert sum(joins) == sum("few_row" in kernel.name for kernel in program.kernels)
 
 
 def test_kernels_are_traced_once_whatever_the_depth(monkeypatch):

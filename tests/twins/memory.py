@@ -7,7 +7,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxkern._gpu import cp_async, lanes, ptx, roles, rows, smem
-from jaxkern._gpu.sm90 import chain, progress, windows
+from jaxkern._gpu.sm90 import progress, windows
 from tests.twins import lanes as lane_twins
 from tests.twins.callbacks import ATOMIC
 
@@ -123,7 +123,6 @@ def store_row(target, window, x):
 
 TWINS = {
     ptx: {"statement": lambda text: None},  # Those only put things in order, and twins act at once.
-    chain: {"join": lambda long: None},
     cp_async: {"copy": copy},
     progress: {"take_ticket": take_ticket, "publish": publish, "wait": wait_for},
     roles: {

@@ -101,13 +101,6 @@ def test_one_block_makes_several_tiles(kernels, monkeypatch, format, rows, n, k,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["Q4_K", "bfloat16"])
-def test_a_kernel_that_starts_early(kernels, set_overlap, format):
-    set_overlap(True)
-    check("mosaic", format, 1, 40, 512)
-
-
-@pytest.mark.slow
 def test_blocks_split_k(kernels):
     check_tiling("INT4_ZP", 20, 72, 960, route.Tiling(64, 1, splits=2))
 

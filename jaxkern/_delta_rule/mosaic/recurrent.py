@@ -103,7 +103,6 @@ def recurrent(
         | {"spans": spans, "live": live, "saves": None, "initial": states.initial},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype), "final": states.final},
         reduction_bytes=_REDUCTION_BYTES,
-        chained=True,
     )
     return chunks.from_panels(results["out"], dims.heads, dims.value_size), results["final"]
 
@@ -152,7 +151,6 @@ def decode(
         inputs=tokens | indices | _factors(plan, g, beta) | {"live": None, "pool": memory, "out": out},
         outputs={"out": jax.ShapeDtypeStruct(tokens["v"].shape, v.dtype) if out is None else None},
         reduction_bytes=_REDUCTION_BYTES,
-        chained=True,
     )
     result = results["out"] if out is None else in_place.freeze(out)
     return chunks.from_panels(result, dims.heads, dims.value_size), in_place.freeze(memory)

@@ -56,7 +56,6 @@ def activate(x: jax.Array, experts: jax.Array, gate: Stack, up: Stack) -> jax.Ar
         outputs={"out": jax.ShapeDtypeStruct((experts.size, gate.rows), x.dtype)},
         scratch=_scratch(2, warpgroups),
         warpgroups=warpgroups,
-        chained=True,
     )["out"]
 
 
@@ -91,7 +90,6 @@ def project_and_combine(h: jax.Array, experts: jax.Array, weights: jax.Array, do
         outputs={"out": jax.ShapeDtypeStruct((tokens, down.rows), h.dtype)},
         scratch=_scratch(1, warpgroups),
         warpgroups=warpgroups,
-        chained=True,
     )["out"]
 
 

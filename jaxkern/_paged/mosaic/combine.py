@@ -102,4 +102,4 @@ def combine(plan: jax.Array, batch: Batch, parts: tuple, results: tuple, tile_ro
             lax.while_loop(lambda first: first < rows, merge_rows, (group * blocks + block) * lanes.WARPS)
 
     inputs = {"plan": plan, "parts": parts, "results": results}
-    launch("paged_attention_combine", body, grid=(pairs, blocks, panels), inputs=inputs, outputs={}, chained=True)
+    launch("paged_attention_combine", body, grid=(pairs, blocks, panels), inputs=inputs, outputs={})

@@ -68,7 +68,7 @@ class Work(NamedTuple):
         inputs = {"work": self.inputs, "q": batch.q.reshape(-1, dim), "sinks": sinks, "results": results, **pages}
         inputs |= {"heads": batch.heads, "scale": batch.scale}
         outputs = {key: jax.ShapeDtypeStruct(shape, jnp.float32) for key, shape in shapes.items()} | self.outputs
-        return tuple(launch(name, body, inputs=inputs, outputs=outputs, chained=self.ready is None, **options).values())
+        return tuple(launch(name, body, inputs=inputs, outputs=outputs, **options).values())
 
     def part_row(self, index: jax.Array, kv_head: jax.Array) -> jax.Array:
         """Where an item's partial results start."""

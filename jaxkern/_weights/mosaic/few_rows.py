@@ -86,8 +86,6 @@ def project(
             else None,
         },
         warpgroups=plan.block_units * plan.warpgroups,
-        chained=True,
-        long=True,
     )
     return list(results.values())
 
