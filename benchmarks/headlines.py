@@ -20,8 +20,10 @@ class Headline(NamedTuple):
 
 
 _DELTA, _DECODE = "delta_rule/1x32768_16_32/{}/mixed", "64x1_kv4096_32_8_d128"
+_BUNDLE = "models/bundle_9B_Q4_K_1"
 HEADLINES = [
-    Headline("Qwen3.5-9B in Q4_K, a decode step", "Random weights, context 4,096", "models/decode_9B_Q4_K_1", tokens=1),
+    Headline("Qwen3.5-9B in Q4_K, a decode step", "Random weights in a `Bundle`, context 4,096", _BUNDLE, tokens=1),
+    Headline("… without the `Bundle`", "The host handles each array", "models/decode_9B_Q4_K_1", tokens=1),
     Headline("… for a batch", "Batch 64", "models/decode_9B_Q4_K_64", tokens=64),
     Headline("Qwen3.5-9B, prefill", "8,192 tokens", "models/prefill_9B", tokens=8192),
     Headline("Qwen3.5-0.8B, loss and gradients", "8,192 tokens", "models/train_0.8B", tokens=8192),

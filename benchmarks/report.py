@@ -34,19 +34,18 @@ engine's work, and is taken with pauses, in which the card runs cooler and faste
 The host needs about 100 µs to queue one program, so a short call is timed as it runs inside a model: one program makes
 up to 32 calls in a row, and its time is divided among them. Each call has a copy of the inputs to itself. There are
 enough calls to touch four times the L2 cache's size, so L2 is cold unless a call reads less than 6 MB. The host also
-spends about 2 µs on each of a program's arrays, so for the shortest calls the program goes through its inputs several
+spends 2 µs or more on each of a program's arrays, so for the shortest calls the program goes through its inputs several
 times. A whole model's step is a program of its own, and the host's work on its arrays counts: where its time is far
 above that of its kernels, the host is the limit.
 
 JAX functions that stand in for ours are timed in the same way. The other peers reuse one set of inputs, about twice the
 size of L2 or more, and replay paged attention and decode steps from a CUDA graph.
 
-The same call's time differs by about 3% from one run or card to the next, and by about 5% where the tensor cores take
-the card to its power limit. Smaller leads mean little.
-
-Rows dated before 2026-12-31 were not measured on the present code. Since then MoBA's routing, the Triton kernels, the
-masks, the matmul, the block and the delta rule's splitting have changed.
-[Some variants](gpus.md#not-yet-run-on-a-gpu) have not run on a GPU, and so have no row.
+The same call's time differs by about 3% from one run or card to the next, and by about 5% where memory or the card's
+power is the limit. Smaller leads mean little, above all over a peer that had a run of its own. Hosts differ far more:
+the one for this page took about twice as long over a program's arrays as another did, which shows in the decode steps,
+in the shortest calls, and in FLA's times at 8,192 tokens. The row for 35B-A3B in bf16 is from that other host, and
+predates the router's kernel.
 """
 
 BOUNDS = """\
@@ -57,6 +56,8 @@ dense attention and the chunked delta rule.
 
 | Operation | Bound by |
 |---|---|
+| Whole-model decode | The projections, which take over 80% of a lone sequence's kernel time; each has a fixed cost of \
+starting. Without a `Bundle`, or with a slow host, launching the step takes longer than its kernels |
 | Delta rule, forward | Memory traffic. Where heads share keys, `prepare` reads k in a pass of its own, and under slow \
 decay a split sequence is scanned twice |
 | Delta rule, backward | Shared-memory bandwidth in `pullback`, and writing and reading each chunk's state once |

@@ -17,7 +17,7 @@ _ALIGNMENT = 256  # Of the slices that XLA hands to a kernel without a copy.
 class Bundle[T]:
     """A pytree whose arrays of equal shape and dtype are stacked. Make one with `Bundle.of`.
 
-    The host spends about 2 µs on each array of a call, which for a model's weights can be longer than a decode step's
+    The host spends 2 µs or more on each array of a call, which for a model's weights can be longer than a decode step's
     kernels take. Pass the bundle to the jitted function instead, and `open` it there. It is for weights that are only
     read. To shard them, use the tree itself.
 
