@@ -15,7 +15,7 @@ from jaxkern._block.params import GatedDeltaNetState as State
 from jaxkern._block.xla import Parts
 from jaxkern._common import dispatch, transforms
 from jaxkern._common.floats import wide_dtype, widened
-from jaxkern._common.layout import Layout, auto_devices, shard_count
+from jaxkern._common.layout import Layout, auto_devices, shard_count, without_mesh
 from jaxkern._common.masking import covered, for_gradients, only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
@@ -63,8 +63,7 @@ def convolutions(tree: Params | State) -> Parts:
 
 def _is_long(params: Params, x: Array) -> bool:
     """Whether passes over `x` count for more than launches. Nothing may be sharded, since joining would gather it."""
-    leaves = jax.tree.leaves((params, x))
-    return math.prod(x.shape[:-1]) >= _MANY_ROWS and all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+    return math.prod(x.shape[:-1]) >= _MANY_ROWS and without_mesh(params, x)
 
 
 def _gate_weights(params: Params, x: Array) -> list[AnyWeight]:

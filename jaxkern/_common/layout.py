@@ -70,6 +70,11 @@ def shard_count(x: jax.Array, axis: int) -> int:
     return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(x)[axis])
 
 
+def without_mesh(*args: Any) -> bool:
+    """Whether no array in these trees has a mesh in its type."""
+    return all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves(args))
+
+
 def _mesh_axes(x: jax.Array) -> list[tuple[str, ...]]:
     entries = [*jax.typeof(x).sharding.spec, *[None] * x.ndim][: x.ndim]
     return [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]

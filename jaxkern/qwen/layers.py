@@ -14,7 +14,7 @@ from jaxkern import Projection
 from jaxkern._common import device, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.floats import wide_dtype, widened
-from jaxkern._common.layout import Layout
+from jaxkern._common.layout import Layout, without_mesh
 from jaxkern._weights import dense_product
 from jaxkern._weights.projection import swiglu
 from jaxkern._weights.prologue import Prologue
@@ -111,8 +111,7 @@ def feed_forward_for_gradients(config: Config, layer: Layer, x: Array, implement
 
 def choose_kernel(operation: str, implementation: Implementation | None, *arrays: Any) -> dispatch.Choice | None:
     """For the model's own kernels, which need a Hopper GPU and no mesh. None leaves the step to the operations."""
-    is_whole = all(jax.typeof(x).sharding.mesh.empty for x in jax.tree.leaves(arrays))
-    applies = is_whole and implementation in (None, "mosaic") and device.current().is_hopper
+    applies = without_mesh(arrays) and implementation in (None, "mosaic") and device.current().is_hopper
     return dispatch.choose(operation, implementation) if applies else None
 
 

@@ -14,7 +14,7 @@ import jaxkern
 from jaxkern._common import checks, dispatch, promotion, transforms
 from jaxkern._common.dispatch import Implementation
 from jaxkern._common.floats import wide_dtype
-from jaxkern._common.layout import Layout
+from jaxkern._common.layout import Layout, without_mesh
 from jaxkern.qwen import layers, mosaic_loss, sharding
 from jaxkern.qwen.config import Config
 from jaxkern.qwen.model import Attention, Layer, Matrix, Model, is_dense
@@ -151,7 +151,7 @@ def _piece_gradients(
     value, d_scores = jax.value_and_grad(_cross_entropy)(scores, targets)
     d_head, d_h = pull_back(d_scores)
     # XLA adds a float32 product to the sum as it goes, where no sum over devices comes between the two.
-    if is_dense(head) and h.dtype == jnp.bfloat16 and jax.typeof(scores).sharding.mesh.empty:
+    if is_dense(head) and h.dtype == jnp.bfloat16 and without_mesh(scores):
         d_head = jnp.einsum("...n,...k->nk", d_scores.astype(h.dtype), h, preferred_element_type=scores.dtype)
     return value, d_head, d_h
 

@@ -152,8 +152,8 @@ def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, real: Real, seen: Ranges, scoring: Scoring
 ) -> tuple[jax.Array, jax.Array]:
     packed, each = q.shape[1] * q.shape[2] // k.shape[2], q.shape[:3]
-    tile = Tile.for_queries(packed, max(q.shape[3], v.shape[3]), q.dtype)
-    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else tile
+    dim = max(q.shape[3], v.shape[3])
+    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else Tile.for_queries(packed, dim, q.dtype)
     tiles = -(-packed // tile.rows)
     results = launch(
         attention_forward,
@@ -177,8 +177,8 @@ def forward(
 def backward(
     queries: Queries, k: jax.Array, v: jax.Array, real: Real, seen_by: Ranges, scoring: Scoring, *, with_dq: bool
 ) -> tuple:
-    tile = Tile.for_gradients(max(k.shape[3], v.shape[3]), k.dtype)
-    tile = Tile.for_halves_of_keys() if k.dtype == jnp.float32 else tile
+    dim = max(k.shape[3], v.shape[3])
+    tile = Tile.for_halves_of_keys() if k.dtype == jnp.float32 else Tile.for_gradients(dim, k.dtype)
     tiles, like = -(-k.shape[1] // tile.keys), lambda x: ShapeDtypeStruct(x.shape, x.dtype)
     inputs = {**_operands(queries, k, v, real), **seen_by._asdict(), "scales": scale_input(scoring.scale)}
 
@@ -205,8 +205,8 @@ def query_gradient(
 ) -> jax.Array:
     q = queries.q
     packed = q.shape[1] * q.shape[2] // k.shape[2]
-    tile = Tile.for_dq(packed, max(k.shape[3], v.shape[3]), q.dtype)
-    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else tile
+    dim = max(k.shape[3], v.shape[3])
+    tile = Tile.for_halves(packed) if q.dtype == jnp.float32 else Tile.for_dq(packed, dim, q.dtype)
     tiles = -(-packed // tile.rows)
     return launch(
         attention_dq,
