@@ -44,8 +44,7 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where memory or the card's
 power is the limit. Smaller leads mean little, above all over a peer that had a run of its own. Hosts differ far more:
 the one for this page took about twice as long over a program's arrays as another did, which shows in the decode steps,
-in the shortest calls, and in FLA's times at 8,192 tokens. The row for 35B-A3B in bf16 is from that other host, and
-predates the router's kernel.
+in the shortest calls, and in FLA's times at 8,192 tokens.
 """
 
 BOUNDS = """\
@@ -56,8 +55,8 @@ dense attention and the chunked delta rule.
 
 | Operation | Bound by |
 |---|---|
-| Whole-model decode | The projections, which take over 80% of a lone sequence's kernel time; each has a fixed cost of \
-starting. Without a `Bundle`, or with a slow host, launching the step takes longer than its kernels |
+| Whole-model decode | The projections, which are the largest part of a lone sequence's kernel time; each has a \
+fixed cost of starting. Without a `Bundle`, or with a slow host, launching the step takes longer than its kernels |
 | Delta rule, forward | Memory traffic. Where heads share keys, `prepare` reads k in a pass of its own, and under slow \
 decay a split sequence is scanned twice |
 | Delta rule, backward | Shared-memory bandwidth in `pullback`, and writing and reading each chunk's state once |
