@@ -60,15 +60,23 @@ ragged_gated_delta_rule = functools.partial(jaxkern.ragged_gated_delta_rule, nor
 
 
 def inputs(
-    batch: int, tokens: int, key_heads: int, heads: int, decay: str = "mixed", size: int = SIZE, dtype: str = "bfloat16"
+    batch: int,
+    tokens: int,
+    key_heads: int,
+    heads: int,
+    decay: str = "mixed",
+    sizes: tuple[int, int] = (SIZE, SIZE),
+    dtype: str = "bfloat16",
 ) -> tuple[Array, ...]:
+    """q, k, v, g, beta and the state. `sizes` is K and V."""
     seeds = iter(range(6))
     normal = lambda *shape: noise.normal(next(seeds), batch, *shape)
-    q, k, v = (normal(tokens, count, size).astype(dtype) for count in (key_heads, key_heads, heads))
+    q, k = (normal(tokens, key_heads, sizes[0]).astype(dtype) for _ in range(2))
+    v = normal(tokens, heads, sizes[1]).astype(dtype)
     rates = np.geomspace(*DECAYS[decay], heads, dtype=np.float32)
-    rates = np.repeat(rates[:, None], size, axis=1) if decay == "by channel" else rates
+    rates = np.repeat(rates[:, None], sizes[0], axis=1) if decay == "by channel" else rates
     g = jax.nn.softplus(normal(tokens, *rates.shape)) * -rates
-    return q, k, v, g, jax.nn.sigmoid(normal(tokens, heads)), normal(heads, size, size)
+    return q, k, v, g, jax.nn.sigmoid(normal(tokens, heads)), normal(heads, *sizes)
 
 
 def _with_cotangents(*sizes: Any) -> tuple[Array, ...]:

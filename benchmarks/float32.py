@@ -40,7 +40,7 @@ def _delta_rule(mode: str) -> Case:
         f = functools.partial(delta_rule.gated_delta_rule, implementation=implementation)
         return delta_rule.with_backward(f) if mode == "backward" else f
 
-    calls = delta_rule.calls(mode, *DELTA_SHAPE, "mixed", delta_rule.SIZE, "float32")
+    calls = delta_rule.calls(mode, *DELTA_SHAPE, "mixed", (delta_rule.SIZE, delta_rule.SIZE), "float32")
     case = Case("delta_rule/{}x{}_{}_{}/{}".format(*DELTA_SHAPE, mode), TABLE, "", **calls)
     return _case(case, "Gated delta rule, {} × {}, {}/{}".format(*DELTA_SHAPE), mode == "backward", call)
 

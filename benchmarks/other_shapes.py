@@ -16,10 +16,11 @@ from benchmarks.case import Case, Table
 from benchmarks.paged import Shape
 from jaxkern._common.accuracy import limit
 
-DELTA_SHAPES = {  # B, T, Hk, Hv, K = V
-    (1, 16384, 16, 48, 128): ("forward",),
-    (4, 3000, 16, 32, 128): ("forward", "backward"),
-    (8, 4096, 16, 32, 64): ("forward", "backward"),
+DELTA_SHAPES = {  # B, T, Hk, Hv, K, V
+    (1, 16384, 16, 48, 128, 128): ("forward",),
+    (4, 3000, 16, 32, 128, 128): ("forward", "backward"),
+    (8, 4096, 16, 32, 64, 64): ("forward", "backward"),
+    (4, 4096, 6, 6, 256, 512): ("forward", "backward"),  # FLA's default layer.
 }
 LENGTHS = [12000, 1, 7001, 300, 64, 5000, 2222, 17, 4100, 2063]
 PAGED_SHAPES = [Shape(7, 1, 3008, 28, 4, 128), Shape(3, 3000, 3008, 32, 8, 64)]
@@ -41,8 +42,8 @@ _ATTENTION = Table(
 )
 
 
-def _delta_bytes(sequences: int, tokens: int, key_heads: int, heads: int, size: int) -> int:
-    return tokens * (4 * size * (key_heads + heads) + 8 * heads) + 8 * sequences * heads * size * size
+def _delta_bytes(sequences: int, tokens: int, key_heads: int, heads: int, k: int, v: int) -> int:
+    return tokens * (4 * (key_heads * k + heads * v) + 8 * heads) + 8 * sequences * heads * k * v
 
 
 def _ragged_inputs() -> tuple[Array, ...]:
@@ -58,15 +59,16 @@ def _ragged_exact(*args: Array) -> tuple[Array, Array]:
 
 
 def cases() -> Iterator[Case]:
-    for (batch, tokens, key_heads, heads, size), modes in DELTA_SHAPES.items():
+    for (batch, tokens, key_heads, heads, k, v), modes in DELTA_SHAPES.items():
+        size, label = (k, k) if k == v else (f"{k}x{v}", f"{k} × {v}")
         for mode in modes:
             backward = mode == "backward"
             yield Case(
                 f"other/delta/{batch}x{tokens}_{key_heads}_{heads}_d{size}/{mode}",
                 _DELTA,
-                f"{batch} × {tokens}, {key_heads}/{heads} heads of {size}{', with backward' * backward}",
-                **delta_rule.calls(mode, batch, tokens, key_heads, heads, "mixed", size),
-                bytes=_delta_bytes(batch, batch * tokens, key_heads, heads, size) * (1 + backward),
+                f"{batch} × {tokens}, {key_heads}/{heads} heads of {label}{', with backward' * backward}",
+                **delta_rule.calls(mode, batch, tokens, key_heads, heads, "mixed", (k, v)),
+                bytes=_delta_bytes(batch, batch * tokens, key_heads, heads, k, v) * (1 + backward),
                 calls=1 if backward else 2,
             )
     yield Case(
@@ -78,7 +80,7 @@ def cases() -> Iterator[Case]:
         _ragged_exact,
         limit(jnp.bfloat16),
         donate={5: 1},
-        bytes=_delta_bytes(len(LENGTHS), sum(LENGTHS), 16, 32, 128),
+        bytes=_delta_bytes(len(LENGTHS), sum(LENGTHS), 16, 32, 128, 128),
     )
     for sizes in PAGED_SHAPES:
         moved = 4 * sizes.dim * sizes.batch * (sizes.kv_len * sizes.kv_heads + sizes.q_heads)
