@@ -18,7 +18,7 @@ from tests.offline import array
 
 pytestmark = pytest.mark.offline
 
-SCAN_SPILL_BUDGET = 20  # Bytes stored by each thread, with JAX 0.12. No other kernel may spill.
+SCAN_SPILL_BUDGET = 20  # Bytes stored by each thread, with JAX 0.12. No other may spill at heads of 128.
 
 
 def assert_only_the_scan_spills(program):
@@ -120,11 +120,12 @@ def test_a_pool_past_int32(tokens, sequences, max_seqlen):
     program.assert_in_place(x.state)
 
 
-def test_the_widest_heads_fit_in_shared_memory():
+@pytest.mark.parametrize(("key_heads", "spill_bytes"), [(4, 20), (2, 48)], ids=["own_keys", "shared_keys"])
+def test_the_widest_heads_fit_in_shared_memory_and_spill_little(key_heads, spill_bytes):
     def f(*args):
         return jaxkern.gated_delta_rule(*args, normalize_qk=True, segment_ids=(args[3][..., 0] < -1).cumsum(1))
 
-    assert compile_backward(shapes((1, 1000), (2, 4), (256, 512)), f).kernels
+    compile_backward(shapes((1, 1000), (key_heads, 4), (256, 512)), f).assert_clean(spill_bytes)
 
 
 def test_the_fused_kernels_fit_with_every_option():

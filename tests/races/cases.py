@@ -40,10 +40,10 @@ def _sequences(lengths, n):
     return offsets, slots, reads
 
 
-def delta_training(n, by_channel=False, dtype="bfloat16", **config):
+def delta_training(n, by_channel=False, dtype="bfloat16", sizes=(128, 128), **config):
     ids = delta.ids((-1, 3), (0, 141 * n), (1, 1), (0, 60 * n), (-1, 9))
     x, config = (
-        delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), dtype=dtype, decay=4096, by_channel=by_channel),
+        delta.inputs(ids.shape, (min(n, 8), min(2 * n, 16)), sizes, dtype, decay=4096, by_channel=by_channel),
         jaxkern.DeltaRuleConfig(**config),
     )
     call = lambda x, ids, **how: jaxkern.gated_delta_rule(*x, segment_ids=ids, normalize_qk=True, config=config, **how)
@@ -243,6 +243,7 @@ EVERYWHERE = {
 }
 TRITON_ONLY = {"delta_float32": functools.partial(delta_training, dtype="float32"), "moba_float32": moba_float32}
 MOSAIC_ONLY = {
+    "delta_wide_values": functools.partial(delta_training, sizes=(64, 320)),
     "delta_fused": functools.partial(delta_training, v_splits=1, pieces=1),
     "delta_ragged_fused": functools.partial(delta_ragged_training, v_splits=1),
     "delta_channels": functools.partial(delta_training, by_channel=True, pieces=3),

@@ -69,6 +69,11 @@ class _Work:
         return min(self.tasks, device.sm_count())
 
     @property
+    def loops(self) -> bool:
+        """Whether a loop goes over the value panels. Unrolled, more than four spill up to 600 bytes."""
+        return self.dims.value_panels > 4
+
+    @property
     def projects(self) -> bool:
         """Whether the kernel differentiates the normalisation, for which it needs all of a head's channels."""
         return self.normalize and self.parts == 1
@@ -141,7 +146,7 @@ def _kernel(work: _Work, refs: Refs, block: jax.Array) -> None:
         refs.heads.drain(count * work.dims.group)
         refs.panels.drain(count * work.dims.group * work.dims.value_panels)
 
-    roles.specialize(_CONSUMERS, consume, produce)
+    roles.specialize(_CONSUMERS, consume, produce, producer_registers=24 if work.loops else 40)
 
 
 def _fetch(
@@ -237,10 +242,10 @@ def _stream(
     gained. Registers have no room for dO Sᵀ beside dQ, so the last is a difference.
     """
     consumer, own = launch.warpgroup(), _own_panel(work)
-    sums: list = [dq, None, None, None]
     before = _now((dq * _wide(qk.at[0, own])).sum(1)) if work.dims.group > 1 else 0
-    overlap = tiles.zeros().sum(1)
-    for panel in range(work.dims.value_panels):
+
+    def add(panel: jax.Array | int, carry: list) -> list[jax.Array]:
+        *sums, overlap = carry
         panels_done = heads_done * work.dims.value_panels + panel
         values, states = refs.panels.at(refs.panels.wait(panels_done))
         dout, dv, errors, mine = (Tile(values.at[index]) for index in (0, 1, 2, consumer))
@@ -252,7 +257,15 @@ def _stream(
         sums = queue.finish(queue.start((queried, state), onto=sums[0]), *started)
         plgpu.commit_smem()
         refs.panels.release(panels_done)
-    return [*sums, overlap, _now((sums[0] * _wide(qk.at[0, own])).sum(1) - before)]
+        return [*sums, overlap]
+
+    sums: list = [dq, None, None, None, tiles.zeros().sum(1)]
+    if work.loops:
+        sums = lax.fori_loop(0, work.dims.value_panels, add, [tiles.zeros() if x is None else x for x in sums])
+    else:
+        for panel in range(work.dims.value_panels):
+            sums = add(panel, sums)
+    return [*sums, _now((sums[0] * _wide(qk.at[0, own])).sum(1) - before)]
 
 
 def _combine(
