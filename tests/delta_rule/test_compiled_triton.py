@@ -20,12 +20,18 @@ TRAINING = *CHUNKED, "delta_rule_gradients"
 
 @cards
 @pytest.mark.parametrize(
-    ("lead", "heads", "size"),
-    [((1, 32768), (16, 32), 128), ((1, 32768), (2, 8), 128), ((4, 1000), (16, 16), 64), ((4, 1000), (8, 16), 256)],
-    ids=["long", "in_pieces", "narrow", "wide"],
+    ("lead", "heads", "sizes"),
+    [
+        ((1, 32768), (16, 32), (128, 128)),
+        ((1, 32768), (2, 8), (128, 128)),
+        ((4, 1000), (16, 16), (64, 64)),
+        ((4, 1000), (8, 16), (256, 256)),
+        ((4, 4096), (6, 6), (256, 512)),
+    ],
+    ids=["long", "in_pieces", "narrow", "wide", "widest"],
 )
-def test_training(card, lead, heads, size):
-    f, x = functools.partial(jaxkern.gated_delta_rule, **asked_of(card)), shapes(lead, heads, (size, size))
+def test_training(card, lead, heads, sizes):
+    f, x = functools.partial(jaxkern.gated_delta_rule, **asked_of(card)), shapes(lead, heads, sizes)
     assert compile(with_backward(f), x, (x.v, x.state), card=card, kernels=TRAINING).temp_bytes < 2e9
 
 
