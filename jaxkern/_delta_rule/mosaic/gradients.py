@@ -70,7 +70,7 @@ class _Work:
 
     @property
     def loops(self) -> bool:
-        """Whether a loop goes over the value panels. Unrolled, more than four spill up to 600 bytes."""
+        """Whether a loop goes over the value panels. Unrolled, more than four can spill hundreds of bytes."""
         return self.dims.value_panels > 4
 
     @property
