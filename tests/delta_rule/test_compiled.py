@@ -231,3 +231,11 @@ def test_vmap_over_scales_in_a_pool():
         return jax.vmap(step)(args[4][0])
 
     offline.compile(f, *shapes((2,), (1, 2), slots=4), array(3, dtype="int32"), array(2, dtype="int32")).assert_clean()
+
+
+@pytest.mark.parametrize("sequences", [2, 64])
+@pytest.mark.parametrize(("size", "dtype"), [(64, "float16"), (128, "bfloat16"), (256, "bfloat16")])
+def test_decode_over_a_16_bit_pool(sequences, size, dtype):
+    """Few sequences take narrow windows, which cover only part of a cache line."""
+    x = shapes((sequences,), (16, 32), (size, size), slots=64)
+    compile_ragged(x._replace(state=array(*x.state.shape, dtype=dtype)), sequences, max_seqlen=1).assert_clean()

@@ -201,6 +201,13 @@ def _(r):
         windows.store_row(r.out.at[n, columns], window, x)
 
 
+@case("windows.store_rounded", x=floats(64, 256), out=zeros(3, 64, 256, dtype=BF16))
+def _(r):
+    for n, width in enumerate((32, 64, 128)):
+        window = windows.Rows((64, width))
+        windows.store_rounded(r.out.at[n], window, jnp.int32(width), windows.load(r.x, window, 0, 0))
+
+
 @case(
     "wgmma.start",
     x=exact(128, 128),

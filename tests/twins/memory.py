@@ -121,6 +121,10 @@ def store_row(target, window, x):
     target[...] = x.astype(target.dtype)
 
 
+def store_rounded(matrix, window, column, x):
+    matrix[:, pl.ds(column, window.shape[1])] = x.astype(matrix.dtype)
+
+
 TWINS = {
     ptx: {"statement": lambda text: None},  # Those only put things in order, and twins act at once.
     cp_async: {"copy": copy},
@@ -136,5 +140,11 @@ TWINS = {
         "share": share,
         "load_word_matrices": load_word_matrices,
     },
-    windows: {"prefetch": lambda matrix: None, "load": load_window, "store": store_window, "store_row": store_row},
+    windows: {
+        "prefetch": lambda matrix: None,
+        "load": load_window,
+        "store": store_window,
+        "store_row": store_row,
+        "store_rounded": store_rounded,
+    },
 }

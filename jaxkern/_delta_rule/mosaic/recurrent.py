@@ -204,10 +204,7 @@ def _load_state(matrix: Ref, window: windows.Rows, column: jax.Array, enabled: j
 def _store_state(matrix: Ref, window: windows.Rows, column: jax.Array, state: jax.Array, enabled: jax.Array) -> None:
     if matrix.dtype == jnp.float32:
         return windows.store(matrix, window, 0, column, state, enabled)
-
-    @pl.when(enabled)
-    def _() -> None:
-        matrix[:, pl.ds(pl.multiple_of(column, window.shape[1]), window.shape[1])] = state.astype(matrix.dtype)
+    return pl.when(enabled)(lambda: windows.store_rounded(matrix, window, column, state))
 
 
 def _zero_state(window: windows.Rows) -> jax.Array:

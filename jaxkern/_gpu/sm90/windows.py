@@ -137,3 +137,18 @@ def store_row(target: Ref, window: Rows, x: jax.Array) -> None:
         instructions.store("global", ptx.global_address(target, (ptx.raw(across * 2), 1)), 0, words, ptx.raw(down == 0))
 
     ptx.inline(body, (target, ptx.writable()), (x.astype(target.dtype), window.layout.reduce(0)))
+
+
+def store_rounded(matrix: Ref, window: Rows, column: Any, x: jax.Array) -> None:
+    """Writes `x` at `column` of a 16-bit matrix that is one window high and a whole number of them wide.
+
+    JAX 0.12 refuses a plain store of parts of cache lines.
+    """
+
+    def body(matrix: Any, value: Fragments, column: Fragments) -> None:
+        (down, across), columns = window.first(*ptx.warp_and_lane()), matrix.type.shape[1]
+        address = ptx.global_address(matrix, (ptx.raw((down * columns + across + ptx.scalar(ptx.raw(column))) * 2), 1))
+        for (row, _), run in zip(window.offsets()[:: window.run], value.registers.flat, strict=True):
+            instructions.store("global", address, 2 * row * columns, ptx.halves(run))
+
+    ptx.inline(body, (matrix, ptx.writable()), (x.astype(matrix.dtype), window.layout), (jnp.int32(column), ptx.SCALAR))
