@@ -43,8 +43,9 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where memory or the card's
 power is the limit. Smaller leads mean little, above all over a peer that had a run of its own. Hosts differ far more:
-the one for this page took about twice as long over a program's arrays as another did, which shows in the decode steps,
-in the shortest calls, and in FLA's times at 8,192 tokens.
+one took about twice as long over a program's arrays as another. Most of this page is from that slower one, which shows
+in the decode steps, in the shortest calls, and in FLA's times at 8,192 tokens. Prefill, training and the single 9B Q4_K
+steps at batch 1 are from a faster one.
 """
 
 BOUNDS = """\
