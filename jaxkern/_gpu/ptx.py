@@ -140,7 +140,8 @@ def joined(halves: Sequence[Register]) -> Register:
 def words(x: Fragments) -> list[Register]:
     """The 32-bit registers of `x`: wide elements one by one, 16-bit elements in pairs, and truth values as they are."""
     if mgpu.utils.bitwidth(x.mlir_dtype) == 16:
-        return [llvm.bitcast(i32(), reg) for reg in x.registers.flat]
+        split = lambda reg: halves(reg) if reg.type.shape == [4] else [llvm.bitcast(i32(), reg)]
+        return [word for reg in x.registers.flat for word in split(reg)]
     return [word for reg in x.registers.flat for word in _elements(reg)]
 
 

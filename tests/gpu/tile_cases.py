@@ -185,12 +185,16 @@ def _(r):
         r.out[2 * n + 1] = windows.load(r.x, window, 0, 0, jnp.bool_(n != 1))
 
 
-@case("windows.store", x=floats(64, 64), out=zeros(3, 100, 76))
+@case("windows.store", x=floats(64, 128), out=zeros(3, 100, 76), rounded=zeros(4, 100, 200, dtype=BF16))
 def _(r):
     for n, window in enumerate(WINDOWS):
-        x = plgpu.load(r.x, layout=window.layout, optimized=False)
+        x = plgpu.load(r.x.at[:, :64], layout=window.layout, optimized=False)
         windows.store(r.out.at[n], window, 64, 64 * (n & 1), x)
         windows.store(r.out.at[n], window, 0, 0, x, jnp.bool_(n != 1))
+    for n, window in enumerate([windows.Tile(), *(windows.Rows((64, width)) for width in (32, 64, 128))]):
+        x, width = windows.load(r.x, window, 0, 0), window.shape[1]
+        windows.store(r.rounded.at[n], window, 64, 200 // width * width, x)
+        windows.store(r.rounded.at[n], window, 0, 0, x, jnp.bool_(n != 1))
 
 
 @case("windows.store_row", x=floats(128), out=zeros(2, 128, dtype=BF16))
@@ -199,13 +203,6 @@ def _(r):
         window, columns = windows.Rows((64, width)), pl.ds(0, width)
         x = plgpu.load(r.x.at[columns], layout=window.layout.reduce(0), optimized=False)
         windows.store_row(r.out.at[n, columns], window, x)
-
-
-@case("windows.store_rounded", x=floats(64, 256), out=zeros(3, 64, 256, dtype=BF16))
-def _(r):
-    for n, width in enumerate((32, 64, 128)):
-        window = windows.Rows((64, width))
-        windows.store_rounded(r.out.at[n], window, jnp.int32(width), windows.load(r.x, window, 0, 0))
 
 
 @case(

@@ -50,9 +50,10 @@ def delta_training(n, by_channel=False, dtype="bfloat16", sizes=(128, 128), **co
     return with_gradients(call), (x, ids)
 
 
-def delta_serving(n, lengths, by_channel=False):
+def delta_serving(n, lengths, by_channel=False, pool="float32"):
     offsets, slots, reads = _sequences(lengths, n)
     x = delta.inputs((offsets[-1] - 1,), (2, 4), slots=len(slots), by_channel=by_channel)
+    x = x._replace(state=x.state.astype(pool))
     call = functools.partial(jaxkern.ragged_gated_delta_rule, max_seqlen=max(lengths) + 1)
     return lambda args, **how: call(*args[:-1], read_slots=args[-1], **how), (*x, offsets, slots, reads)
 
@@ -232,6 +233,7 @@ EVERYWHERE = {
     "delta_in_pieces": functools.partial(delta_training, pieces=3),
     "delta_prefill": functools.partial(delta_serving, lengths=[5, 9, 0, 70, 129]),
     "delta_decode": functools.partial(delta_serving, lengths=[1, 1, 0, 3, 1]),
+    "delta_decode_16_bit": functools.partial(delta_serving, lengths=[1, 1, 0, 3, 1], pool="bfloat16"),
     "delta_saving": delta_saving,
     "delta_ragged_training": functools.partial(delta_ragged_training, v_splits=2),
     "paged_serving": paged_serving,

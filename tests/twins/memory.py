@@ -112,17 +112,13 @@ def load_window(matrix, window, row, column, enabled=True):
 
 def store_window(matrix, window, row, column, x, enabled=True):
     def write(part):
-        part[...] = (x.T if window.transposed else x)[: part.shape[0], : part.shape[1]]
+        part[...] = (x.T if window.transposed else x)[: part.shape[0], : part.shape[1]].astype(part.dtype)
 
     visit_window(matrix, window, row, column, enabled, write, None)
 
 
 def store_row(target, window, x):
     target[...] = x.astype(target.dtype)
-
-
-def store_rounded(matrix, window, column, x):
-    matrix[:, pl.ds(column, window.shape[1])] = x.astype(matrix.dtype)
 
 
 TWINS = {
@@ -145,6 +141,5 @@ TWINS = {
         "load": load_window,
         "store": store_window,
         "store_row": store_row,
-        "store_rounded": store_rounded,
     },
 }

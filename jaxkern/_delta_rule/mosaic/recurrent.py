@@ -201,12 +201,6 @@ def _load_state(matrix: Ref, window: windows.Rows, column: jax.Array, enabled: j
     return lax.cond(enabled, load, lambda: _zero_state(window))
 
 
-def _store_state(matrix: Ref, window: windows.Rows, column: jax.Array, state: jax.Array, enabled: jax.Array) -> None:
-    if matrix.dtype == jnp.float32:
-        return windows.store(matrix, window, 0, column, state, enabled)
-    return pl.when(enabled)(lambda: windows.store_rounded(matrix, window, column, state))
-
-
 def _zero_state(window: windows.Rows) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(window.shape, jnp.float32), window.layout)
 
@@ -241,7 +235,7 @@ def _run(
         channels = pl.ds(pl.multiple_of(head * dims.value_panels * tiles.SIZE + column, width), width)
 
         def save(slot: jax.Array, state: jax.Array) -> None:
-            _store_state(target.at[jnp.maximum(slot, 0), head], window, column, state, slot >= 0)
+            windows.store(target.at[jnp.maximum(slot, 0), head], window, 0, column, state, slot >= 0)
 
         def step(token: jax.Array, state: jax.Array) -> jax.Array:
             at = (span.row, token)

@@ -1,4 +1,4 @@
-"""Moves a window of a float32 matrix between global memory and registers, leaving out what overhangs the matrix."""
+"""Moves a window of a matrix between global memory and float32 registers, leaving out what overhangs the matrix."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -71,18 +71,18 @@ type Window = Tile | Rows
 
 def _accesses(window: Window, matrix: Any, row: Fragments, column: Fragments, enabled: Fragments) -> Iterator[Any]:
     """For each load or store: which registers it moves, its address and offset, and its predicate."""
-    rows, columns = matrix.type.shape
+    (rows, columns), size = matrix.type.shape, matrix.type.element_type.width // 8
     run = window.run if columns % window.run == 0 else 1
     down, across = window.first(*ptx.warp_and_lane())
     down, across = down + ptx.scalar(ptx.raw(row)), across + ptx.scalar(ptx.raw(column))
-    address = ptx.global_address(matrix, (ptx.raw((down * columns + across) * 4), 1))
+    address = ptx.global_address(matrix, (ptx.raw((down * columns + across) * size), 1))
     for n, (i, j) in list(enumerate(window.offsets()))[::run]:
         inside = enabled
         if rows % window.shape[0]:
             inside &= down + i < rows
         if columns % window.shape[1]:
             inside &= across + j < columns
-        yield slice(n, n + run), address, 4 * (i * columns + j), ptx.raw(inside)
+        yield slice(n, n + run), address, size * (i * columns + j), ptx.raw(inside)
 
 
 def _placement(matrix: Ref, row: Any, column: Any, enabled: Any) -> list[tuple[jax.Array, Any]]:
@@ -99,7 +99,7 @@ def prefetch(matrix: Ref) -> None:
 
 
 def load(matrix: Ref, window: Window, row: Any, column: Any, enabled: Any = True) -> jax.Array:
-    """The window at `(row, column)`: zero where it overhangs, and all zero, without any read, unless `enabled`."""
+    """A float32 matrix's window at `(row, column)`: zero where it overhangs. Unless `enabled`, it reads nothing."""
     result = ptx.array_type(window.shape, jnp.float32, window.layout)
 
     def body(matrix: Any, *placement: Fragments) -> Fragments:
@@ -113,16 +113,22 @@ def load(matrix: Ref, window: Window, row: Any, column: Any, enabled: Any = True
 
 
 def store(matrix: Ref, window: Window, row: Any, column: Any, x: jax.Array, enabled: Any = True) -> None:
-    """Writes the part of `x` that falls inside the matrix to the window at `(row, column)`, if `enabled`."""
+    """Writes the part of `x` that falls inside the matrix to the window at `(row, column)`, if `enabled`.
+
+    It rounds for a 16-bit matrix, whose rows must be whole runs of at least two elements.
+    """
+    packed = 4 // matrix.dtype.itemsize
+    assert packed == 1 or matrix.shape[1] % window.run == window.run % packed == 0
 
     def body(matrix: Any, value: Fragments, *placement: Fragments) -> None:
         words = ptx.words(value)
         for part, address, offset, inside in _accesses(window, matrix, *placement):
-            instructions.store("global", address, offset, words[part], inside)
+            instructions.store("global", address, offset, words[part.start // packed : part.stop // packed], inside)
 
     *corner, (enabled, _) = _placement(matrix, row, column, enabled)
     always = (jnp.bool_(True), ptx.SCALAR)  # One branch around all the stores is cheaper than one around each.
-    pl.when(enabled)(lambda: ptx.inline(body, (matrix, ptx.writable()), (x, window.layout), *corner, always))
+    write = lambda: ptx.inline(body, (matrix, ptx.writable()), (x.astype(matrix.dtype), window.layout), *corner, always)
+    pl.when(enabled)(write)
 
 
 def store_row(target: Ref, window: Rows, x: jax.Array) -> None:
@@ -133,22 +139,7 @@ def store_row(target: Ref, window: Rows, x: jax.Array) -> None:
 
     def body(target: Any, value: Fragments) -> None:
         down, across = window.first(*ptx.warp_and_lane())
-        words = ptx.halves(value.registers.item())
+        words = ptx.words(value)
         instructions.store("global", ptx.global_address(target, (ptx.raw(across * 2), 1)), 0, words, ptx.raw(down == 0))
 
     ptx.inline(body, (target, ptx.writable()), (x.astype(target.dtype), window.layout.reduce(0)))
-
-
-def store_rounded(matrix: Ref, window: Rows, column: Any, x: jax.Array) -> None:
-    """Writes `x` at `column` of a 16-bit matrix that is one window high and a whole number of them wide.
-
-    JAX 0.12 refuses a plain store of parts of cache lines.
-    """
-
-    def body(matrix: Any, value: Fragments, column: Fragments) -> None:
-        (down, across), columns = window.first(*ptx.warp_and_lane()), matrix.type.shape[1]
-        address = ptx.global_address(matrix, (ptx.raw((down * columns + across + ptx.scalar(ptx.raw(column))) * 2), 1))
-        for (row, _), run in zip(window.offsets()[:: window.run], value.registers.flat, strict=True):
-            instructions.store("global", address, 2 * row * columns, ptx.halves(run))
-
-    ptx.inline(body, (matrix, ptx.writable()), (x.astype(matrix.dtype), window.layout), (jnp.int32(column), ptx.SCALAR))
