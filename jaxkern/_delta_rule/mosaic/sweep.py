@@ -26,13 +26,14 @@ def _most_pieces(length: int) -> int:
     return min(math.isqrt(length // 4), length // _SHORTEST_PIECE)
 
 
-def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig) -> int:
-    """Into how many pieces to cut sequences of at most `longest` chunks."""
+def _pieces(dims: Dims, sequences: int, longest: int, config: DeltaRuleConfig, keep: bool) -> int:
+    """Into how many pieces to cut sequences of at most `longest` chunks, for a scan that may `keep` every state."""
     if config.pieces is not None:
         return min(config.pieces, longest)
     room = device.sm_count() // (sequences * dims.heads * dims.value_panels)
     # With two consumers in each block, twice as many pieces fit, and each pair of panels reads q and k once.
-    pairs = dims.key_panels <= 2 and dims.value_panels % 2 == 0 and config.v_splits is None
+    # A scan that keeps its states waits for memory however it is cut, so more pieces only cost it more summaries.
+    pairs = dims.key_panels <= 2 and dims.value_panels % 2 == 0 and config.v_splits is None and not keep
     if pairs and 1 < room <= min(_most_pieces(longest), longest // _SHORTEST_PAIRED) // 2:
         return 2 * room
     return max(1, min(room, _most_pieces(longest)))
@@ -69,7 +70,7 @@ def sweep(
 ) -> dict[str, jax.Array]:
     """Scans every span, none of more than `longest` chunks. The results are those of `scan.scan`."""
     dims = tokens.dims
-    ragged, parts = tokens.origins is not None, _pieces(dims, len(spans), longest, config)
+    ragged, parts = tokens.origins is not None, _pieces(dims, len(spans), longest, config, keep)
     cuts, consumers = pieces.alike(len(spans), parts), _consumers(dims, len(spans) * dims.heads * parts, config)
     out = gaps.cleared(values, spans) if ragged and not reverse else None
     if ragged and len(spans) > 1 and config.pieces is None and (parts > 1 or longest >= _LONG):
@@ -121,7 +122,7 @@ def _starts(
 def _prepares_in_scan(dims: Dims, config: DeltaRuleConfig, keep: bool) -> bool:
     """Preparing makes a step 1.7 times as long, which is free only where the scan would be waiting for memory."""
     scans, sms = dims.rows * dims.heads, device.sm_count()
-    if not dims.key_panels == dims.value_panels == 2 or _pieces(dims, dims.rows, dims.chunks, config) > 1:
+    if not dims.key_panels == dims.value_panels == 2 or _pieces(dims, dims.rows, dims.chunks, config, keep) > 1:
         return False
     if config.v_splits is not None:
         return config.v_splits == 1
@@ -144,7 +145,7 @@ def _pullback_pieces(dims: Dims, config: DeltaRuleConfig) -> int | None:
     def fused(parts: int) -> float:
         return splitting(parts) + pl.cdiv(scans * parts, sms) * (pl.cdiv(dims.chunks, parts) + 1) * 7
 
-    parts = _pieces(dims, dims.rows, dims.chunks, config)
+    parts = _pieces(dims, dims.rows, dims.chunks, config, keep=True)
     apart = splitting(parts) + max(1.7 * dims.chunks / parts, 4.2 * dims.items / sms) + 7 * pl.cdiv(dims.items, sms)
     best = parts if config.pieces is not None else min(range(1, min(dims.chunks, sms) + 1), key=fused)
     return best if config.v_splits == 1 or fused(best) < apart else None
