@@ -221,8 +221,8 @@ def gated_norm(choice: Choice, eps: float, gate: str, out: Array, z: Array, weig
 def add_live(choice: Choice, product: Array, x: Array, live: Array) -> Array:
     """`product + only(live, x)`, for a `product [B, T, hidden]` that is zero on padding.
 
-    Masking `x` is a pass over all of it. The kernel instead lets XLA add `x` inside the product, and then touches only
-    the rows of padding.
+    Masking `x` is a pass over all of it. The kernel instead follows a plain sum, which XLA may make inside the product,
+    and touches only the rows of padding.
     """
 
     def form(product: Array, x: Array, live: Array) -> Array:

@@ -20,11 +20,12 @@ from jaxkern._common.masking import covered, for_gradients, only
 from jaxkern._delta_rule import split
 from jaxkern._delta_rule.api import gated_delta_rule, ragged_gated_delta_rule
 from jaxkern._delta_rule.sequences import extents
+from jaxkern._weights import dense_product
 from jaxkern._weights.api import fused_projections, quantized_matmul
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.lora import AnyWeight, LoraWeight
 from jaxkern._weights.mosaic import staging
-from jaxkern._weights.projection import Projection
+from jaxkern._weights.projection import Projection, added_to
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 _MANY_ROWS = 1024
@@ -113,7 +114,9 @@ def _base(weight: AnyWeight) -> Weight:
 def _adds_in_kernel(options: Options, weight: AnyWeight, heads: Array) -> bool:
     """Whether the product of `heads [..., Hv, V]` with `weight` gets the residual as its epilogue."""
     is_whole = shard_count(heads, -2) == 1 and auto_devices(heads, weight) == 1
-    return options.residual and is_whole and math.prod(heads.shape[:-2]) <= _few_rows(_base(weight))
+    rows = math.prod(heads.shape[:-2])
+    is_large = options.choice.implementation == "mosaic" and dense_product.suits_added(rows, weight)
+    return options.residual and is_whole and (is_large or rows <= _few_rows(_base(weight)))
 
 
 def _finish(options: Options, params: Params, x: Array, out: Array, live: Array | None) -> Array:
@@ -129,10 +132,8 @@ def _finish(options: Options, params: Params, x: Array, out: Array, live: Array 
     if sharded:
         y = _sum_over_heads(options, out, weight)
     elif in_kernel:
-        epilogue, operands = ("residual", (x,)) if live is None else ("live_residual", (x, live.astype(jnp.float32)))
-        projection = Projection(weight, epilogue=epilogue, operands=operands)
-        return fused_projections(out, [projection], implementation=options.projections)[0][0]
-    else:  # With many rows, XLA adds `x` inside the product. On `Auto` axes, a bare one can be split by heads.
+        return fused_projections(out, [added_to(x, weight, live)], implementation=options.projections)[0]
+    else:  # On `Auto` axes, a bare product can be split by heads.
         y = quantized_matmul(out, weight, implementation=options.projections)
     if not options.residual:
         return y

@@ -14,6 +14,7 @@ from jaxkern._gpu import branches
 type Refs = types.SimpleNamespace
 
 SHARED_BYTES = 227 * 1024  # The most that a block can have.
+CLUSTER = "cluster"  # The axis along a cluster's blocks, for `lax.axis_index` and `collective_axes`.
 
 
 def launch(
@@ -26,13 +27,15 @@ def launch(
     scratch: Mapping[str, Any] = types.MappingProxyType({}),
     reduction_bytes: int = 0,
     warpgroups: int = 1,
+    cluster: int = 1,
 ) -> dict[str, jax.Array]:
     """Runs `body(refs, *position)` at each position of the grid, and returns the outputs by name.
 
     `refs` has an attribute for every input, output and scratch buffer, which is `None` where that entry is. The grid
     is flattened, last axis fastest, so no axis is limited to 65,535. Pallas adds no barriers of its own: a warp sees
     another's writes to shared memory only after `commit_smem` or a barrier. A sum across warps needs
-    `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup.
+    `reduction_bytes` of it, and Pallas allows one only in a block of one warpgroup. Each position gets a `cluster` of
+    blocks, which run at the same time and can share their copies.
     """
     groups: tuple[Mapping[str, Any], ...] = (inputs, outputs, scratch)
     absent = {key: None for group in groups for key in group}
@@ -48,6 +51,8 @@ def launch(
         scratch_types=tuple(allocated.values()),
         grid=(math.prod(grid),),
         grid_names=("block",),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=(CLUSTER,) if cluster > 1 else (),
         num_threads=None if reduction_bytes else warpgroups,
         thread_name=None if reduction_bytes else "warpgroup",
         kernel_name=name,

@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern._gpu.launch import CLUSTER
 from jaxkern._gpu.ptx import Ref
 
 
@@ -21,6 +22,12 @@ class Ring(NamedTuple):
         """The scratch types of a ring whose items take `copies` copies. `full` gets `spare` more barriers."""
         full = plgpu.Barrier(num_arrivals=copies, num_barriers=stages + spare)
         return Ring(buffers, full, plgpu.Barrier(num_arrivals=consumers, num_barriers=stages) if consumers else None)
+
+    def in_cluster(self) -> "Ring":
+        """The scratch types for copies that fill all blocks of a cluster: a stage is free once each has released it."""
+        arrivals, stages = self.empty.num_arrivals, self.empty.num_barriers
+        empty = plgpu.ClusterBarrier(collective_axes=(CLUSTER,), num_arrivals=arrivals, num_barriers=stages)
+        return self._replace(empty=empty)
 
     @property
     def stages(self) -> int:

@@ -7,7 +7,11 @@ hold. Several weights share the 256 equally.
 2. Each of two consumers multiplies 64 of the rows, with both operands in shared memory.
 3. Its epilogue writes 64 × 64 tiles by TMA, each beside the work on the next, while the producer refills the stages.
 
-An epilogue may read two arrays of the result's shape. Their tiles follow the weights' through the same stages.
+Where the tiles of rows pair up, two blocks take a pair as a cluster. Each reads half of the weights' tile for both,
+which saves a third of the reads from L2.
+
+An epilogue may read one or two arrays of the result's shape. Their tiles follow the weights' through the same stages,
+two at a time.
 """
 
 import dataclasses
@@ -37,6 +41,8 @@ ROWS, PARTS = CONSUMERS * tiles.SIZE, SUMS // tiles.SIZE
 STAGED = 2  # Tiles on their way out of a consumer.
 BAND = 16  # Tiles of rows that are worked on together, so that they and the weights' tiles stay in L2.
 MIN_WAVES = 8
+MIN_FILL = 0.95
+PAIR = 2  # Blocks in a cluster.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Place:
     rows: Any
     across: Array
     first: Array
-    load: Callable[[int], list[Array]]  # The `n`th 64 outputs of the arrays `beside`. Each is taken once, in order.
+    load: Callable[[int], list[Array]]  # The `n`th two tiles `beside`: one of each array, or neighbours in a lone one.
     buffers: Iterator[Ref]
 
     def store(self, target: Ref, n: int, values: Array) -> None:
@@ -82,51 +88,58 @@ def multiply(
     outputs: dict[str, Any],
     *,
     wanted: Array | None = None,
-    beside: tuple[Array, Array] | None = None,
+    beside: Sequence[Array] = (),
 ) -> dict[str, Array]:
     """Launches the product. `inputs` and `outputs` are the epilogue's. Where `wanted` is false, it does nothing.
 
-    `beside` goes with a single weight, since a stage always takes the same number of copies.
+    `beside` goes with a single weight, since a stage always takes the same number of copies. The epilogue has to load
+    all its tiles once, in order.
     """
     down, across = grid(x, weights)
-    workers, width = min(down * across, device.sm_count()), SUMS // len(weights)
+    cluster = math.gcd(down, PAIR)
+    down, band_height = down // cluster, BAND // cluster
+    workers, width = min(down * across, device.sm_count() // cluster), SUMS // len(weights)
 
     def body(refs: Refs, worker: Array) -> None:
         turns = launch.divide(down * across - worker + workers - 1, workers)[0]
         turns = turns if refs.wanted is None else turns * refs.wanted[0]
 
         def corner(turn: Array) -> tuple[Array, Array]:
-            band, rest = launch.divide(worker + turn * workers, BAND * across)
-            height = jnp.minimum(down - band * BAND, BAND)
-            return (band * BAND + lax.rem(rest, height)) * ROWS, lax.div(rest, height)
+            band, rest = launch.divide(worker + turn * workers, band_height * across)
+            height = jnp.minimum(down - band * band_height, band_height)
+            member = lax.axis_index(launch.CLUSTER) if cluster > 1 else 0
+            return ((band * band_height + lax.rem(rest, height)) * cluster + member) * ROWS, lax.div(rest, height)
 
         consume = functools.partial(_consume, refs, turns, corner, width, epilogue)
-        roles.specialize(CONSUMERS, consume, functools.partial(_produce, refs, turns, corner, width))
+        roles.specialize(CONSUMERS, consume, functools.partial(_produce, refs, turns, corner, width, cluster))
 
     stage = tiles.shared(STAGES, dtype=x.dtype, rows=ROWS), tiles.shared(STAGES, dtype=x.dtype, rows=SUMS)
+    ring = Ring.allocate(stage, STAGES, copies=1 + len(weights), consumers=CONSUMERS)
     flag = None if wanted is None else wanted.astype(jnp.int32)[None]
     return launch.launch(
         name,
         body,
         grid=(workers,),
-        inputs={"x": x, "weights": tuple(weights), "wanted": flag, "beside": beside, **inputs},
+        inputs={"x": x, "weights": tuple(weights), "wanted": flag, "beside": tuple(beside) or None, **inputs},
         outputs=outputs,
         scratch={
-            "ring": Ring.allocate(stage, STAGES, copies=1 + len(weights), consumers=CONSUMERS),
+            "ring": ring.in_cluster() if cluster > 1 else ring,
             "staged": tiles.shared(CONSUMERS, STAGED, dtype=x.dtype),
         },
         warpgroups=CONSUMERS + 1,
+        cluster=cluster,
     )
 
 
 def _steps(refs: Refs) -> tuple[int, int]:
     """The stages that a tile's product takes, and that the tile takes in all."""
     steps = pl.cdiv(refs.x.shape[1], tiles.SIZE)
-    return steps, steps + (0 if refs.beside is None else PARTS)
+    return steps, steps + len(refs.beside or ()) * PARTS // 2
 
 
-def _produce(refs: Refs, turns: Array, corner: Callable, width: int) -> None:
+def _produce(refs: Refs, turns: Array, corner: Callable, width: int, cluster: int) -> None:
     ring, (steps, items) = refs.ring, _steps(refs)
+    copy_for_all = functools.partial(plgpu.copy_gmem_to_smem, collective_axes=launch.CLUSTER if cluster > 1 else None)
 
     @pl.loop(0, turns)
     def _(turn: Array) -> None:
@@ -139,14 +152,15 @@ def _produce(refs: Refs, turns: Array, corner: Callable, width: int) -> None:
             (xs, ws), full = ring.at(stage), ring.full.at[stage]
             plgpu.copy_gmem_to_smem(refs.x.at[rows, columns], xs, full)
             for n, weight in enumerate(refs.weights):
-                plgpu.copy_gmem_to_smem(weight.at[outputs, columns], ws.at[pl.ds(n * width, width)], full)
+                copy_for_all(weight.at[outputs, columns], ws.at[pl.ds(n * width, width)], full)
 
         if refs.beside is not None:
 
-            @pl.loop(0, PARTS)
-            def _(part: Array) -> None:
-                stage = ring.reserve(turn * items + steps + part)
-                for n, array in enumerate(refs.beside):
+            @pl.loop(0, items - steps)
+            def _(item: Array) -> None:
+                stage, each = ring.reserve(turn * items + steps + item), 2 // len(refs.beside)
+                for n, (array, i) in enumerate(itertools.product(refs.beside, range(each))):
+                    part = item * each + i
                     source = array.at[rows, pl.ds(across * width + part * tiles.SIZE, tiles.SIZE)]
                     plgpu.copy_gmem_to_smem(source, ring.at(stage)[1].at[pl.ds(n * ROWS, ROWS)], ring.full.at[stage])
 
@@ -161,11 +175,11 @@ def _consume(refs: Refs, turns: Array, corner: Callable, width: int, epilogue: E
     def _(turn: Array) -> None:
         (row, across), first = corner(turn), turn * items
 
-        def load(part: int) -> list[Array]:
-            _, both = ring.at(ring.wait(first + steps + part))
+        def load(item: int) -> list[Array]:
+            _, both = ring.at(ring.wait(first + steps + item))
             values = [tiles.load(both.at[own(n * ROWS)]) for n in range(2)]
             plgpu.commit_smem()
-            ring.release(first + steps + part)
+            ring.release(first + steps + item)
             return [tiles.widen(x) for x in values]
 
         def one_step(step: Array, sums: Pending) -> Pending:
@@ -207,3 +221,30 @@ def gated(x: Array, gate: Any, up: Any, *, keep: bool = False) -> list[Array]:
     outputs = dict.fromkeys(["y", "gate", "up"] if keep else ["y"], jax.ShapeDtypeStruct((len(x), len(gate)), x.dtype))
     weights, epilogue = (gate.astype(x.dtype), up.astype(x.dtype)), lambda *at: functools.partial(finish, *at)
     return list(multiply("gated_product", epilogue, x, weights, {}, outputs).values())
+
+
+def suits_added(rows: int, weight: Any) -> bool:
+    """Whether it is a dense weight whose tiles fill their waves. The epilogue saves only a twentieth of the time."""
+    if not (isinstance(weight, Array) and fits(weight)):
+        return False
+    sms = device.sm_count()
+    waves = pl.cdiv(pl.cdiv(rows, ROWS) * pl.cdiv(len(weight), SUMS), sms)
+    return rows * len(weight) > MIN_FILL * waves * sms * ROWS * SUMS
+
+
+def added(x: Array, weight: Any, hidden: Array, live: Array | None = None) -> Array:
+    """`hidden + x·weightᵀ`, rounded once, and zero where `live [rows, 1]` is. `hidden` has the dtype of `x`."""
+
+    def epilogue(refs: Refs, place: Place) -> Callable[[list[Array]], None]:
+        own = None if refs.live is None else tiles.row_vector(refs.live.at[place.rows])
+
+        def finish(sums: list[Array]) -> None:
+            for n, before in enumerate(tile for item in range(PARTS // 2) for tile in place.load(item)):
+                total = before + sums[n]
+                place.store(refs.y, n, total if own is None else jnp.where(tiles.by_row(own) > 0, total, 0))
+
+        return finish
+
+    inputs = {"live": None if live is None else jnp.pad(live[:, 0], (0, -len(x) % ROWS))}
+    outputs = {"y": jax.ShapeDtypeStruct(hidden.shape, x.dtype)}
+    return multiply("added_product", epilogue, x, [weight.astype(x.dtype)], inputs, outputs, beside=[hidden])["y"]

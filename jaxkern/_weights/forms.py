@@ -14,12 +14,12 @@ from jaxkern._common.layout import Layout
 from jaxkern._weights import dense_product, xla
 from jaxkern._weights.config import ProjectionConfig
 from jaxkern._weights.mosaic import few_rows, many_rows, route, staging, unpack
-from jaxkern._weights.projection import OPERANDS, Projection, is_linear, product_dtype, result_count, weights_of
+from jaxkern._weights.projection import OPERANDS, SUMS, Projection, is_linear, product_dtype, result_count, weights_of
 from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
-_NO_EPILOGUE = "with many rows, only a large dense gate/up pair has it in a kernel"
+_NO_EPILOGUE = "with many rows, it is in a kernel only for some large dense products"
 _OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
 
 
@@ -93,6 +93,9 @@ def _project_many(operation: str, x: jax.Array, projection: Projection) -> list[
     """One projection of many rows."""
     if dense_product.suits_gated(x, projection):
         return dense_product.gated(x, projection.weight, projection.up)
+    is_sum = projection.epilogue in SUMS and x.dtype == projection.dtype == projection.operands[0].dtype
+    if is_sum and dense_product.suits_added(len(x), projection.weight):
+        return [dense_product.added(x, projection.weight, *projection.operands)]
     if projection.epilogue or projection.up is not None:
         dispatch.in_xla(operation, "epilogue", _NO_EPILOGUE)
     return xla.project(x, [projection], functools.partial(_multiply, operation))

@@ -19,9 +19,12 @@ OPERANDS: dict[str | None, dict[str, str]] = {
     "sigmoid": {},
     "decay_gate": {"a": "N", "dt": "N"},
     "residual": {"hidden": "B N"},
-    "live_residual": {"hidden": "B N", "live": "B 1"},  # For the library's own use. It zeroes the rows of padding.
     "shared_expert": {"hidden": "B N", "moe": "B N", "gate": "B 1"},
+    # For the library's own use: `hidden + y` without `y`, which a kernel would have to write. Rows not `live` are zero.
+    "sum": {"hidden": "B N"},
+    "live_sum": {"hidden": "B N", "live": "B 1"},
 }
+SUMS = "sum", "live_sum"
 
 
 @pytrees.register
@@ -70,6 +73,13 @@ class Projection:
         return dataclasses.replace(self, epilogue=epilogue, operands=operands)
 
 
+def added_to(hidden: jax.Array, weight: AnyWeight, live: jax.Array | None = None) -> Projection:
+    """The projection whose one result is `hidden + y`, or zero in a row that is not `live`."""
+    if live is None:
+        return Projection(weight, epilogue="sum", operands=(hidden,))
+    return Projection(weight, epilogue="live_sum", operands=(hidden, live.astype(jnp.float32)))
+
+
 def weights_of(projection: Projection) -> list[Weight]:
     """Its one or two weights, where `compound` has taken any adapters off."""
     return cast(list[Weight], given_weights(projection))
@@ -80,12 +90,12 @@ def given_weights(projection: Projection) -> list[AnyWeight]:
 
 
 def result_count(projection: Projection) -> int:
-    return 2 if "hidden" in OPERANDS[projection.epilogue] else 1
+    return 2 if projection.epilogue in ("residual", "shared_expert") else 1
 
 
 def is_linear(projection: Projection) -> bool:
     """Whether its gradients can do without its products."""
-    return projection.up is None and projection.epilogue in (None, "residual", "live_residual")
+    return projection.up is None and projection.epilogue in (None, "residual", *SUMS)
 
 
 def product_dtype(projection: Projection, x_dtype: DTypeLike) -> DTypeLike:
@@ -114,9 +124,11 @@ def finish(
             return [a * softplus(y + dt)]
         case "residual":
             return [operands[0] + y, y]
-        case "live_residual":
+        case "sum":
+            return [operands[0] + y]
+        case "live_sum":
             hidden, live = operands
-            return [jnp.where(live > 0, hidden + y, 0.0), y]
+            return [jnp.where(live > 0, hidden + y, 0.0)]
         case "shared_expert":
             hidden, moe, gate = operands
             term = moe + gate * y

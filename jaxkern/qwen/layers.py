@@ -16,7 +16,7 @@ from jaxkern._common.dispatch import Implementation
 from jaxkern._common.floats import wide_dtype, widened
 from jaxkern._common.layout import Layout, without_mesh
 from jaxkern._weights import dense_product
-from jaxkern._weights.projection import swiglu
+from jaxkern._weights.projection import added_to, swiglu
 from jaxkern._weights.prologue import Prologue
 from jaxkern.qwen import mosaic_mlp, mosaic_router, sharding
 from jaxkern.qwen.config import Config
@@ -117,7 +117,7 @@ def choose_kernel(operation: str, implementation: Implementation | None, *arrays
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _mlp_in_kernels(choice: dispatch.Choice, config: Config, x: Array, norm: Array, w: MLP) -> Array:
-    kernels = lambda x, norm, w: x + mosaic_mlp.mlp(config.rms_norm_eps, x, norm, w.gate_proj, w.up_proj, w.down_proj)
+    kernels = lambda x, norm, w: mosaic_mlp.mlp(config.rms_norm_eps, x, norm, w.gate_proj, w.up_proj, w.down_proj)
     dispatch.in_xla(choice.operation, "norm and other products", "only products with an epilogue have a kernel")
     portable = dispatch.standing_by(functools.partial(_mlp_by_projections, config, "xla"))
     return dispatch.run(choice, kernels, portable, x, norm, w)
@@ -178,8 +178,7 @@ def _add_product(
     """`x + (h ⊙ sigmoid(gate)) @ weight.T`."""
     if sharding.axes(h)[-1] is not None:
         return x + sharding.product_of_split_input(Prologue(gate=gate).apply(h), weight, implementation)
-    projection = Projection(weight).residual(x)
-    return jaxkern.fused_projections(h, [projection], input_gate=gate, implementation=implementation)[0][0]
+    return jaxkern.fused_projections(h, [added_to(x, weight)], input_gate=gate, implementation=implementation)[0]
 
 
 def head(model: Model) -> Matrix:

@@ -1,10 +1,11 @@
 """A dense MLP for training, in which neither the join of gate and up nor its gradient is a pass of its own.
 
-    forward      gate, up = h·Wᵀ for the norm h of x      inner = silu(gate) ⊙ up      y = inner·downᵀ
+    forward      gate, up = h·Wᵀ for the norm h of x      inner = silu(gate) ⊙ up      y = x + inner·downᵀ
     backward     dinner = dy·down      dgate = dinner ⊙ up ⊙ silu′(gate)      dup = dinner ⊙ silu(gate)
 
-The elementwise steps are the epilogues of each line's first product, and the other products are XLA's. The backward
-pass keeps `gate` and `up`. Its epilogue also makes `inner` again, for the gradient of `down`.
+The elementwise steps are the epilogues of each line's first product, and `x` is added in the epilogue of its own where
+that pays. The other products are XLA's. The backward pass keeps `gate` and `up`. Its epilogue also makes `inner` again,
+for the gradient of `down`.
 """
 
 import functools
@@ -38,7 +39,8 @@ def _products(x: Array, *weights: Array) -> list[Array]:
 
 def _forward(eps: float, x: Array, norm: Array, gate_proj: Array, up_proj: Array, down: Array, keep: bool) -> tuple:
     inner, *kept = dense_product.gated(Prologue(norm, eps=eps).apply(x), gate_proj, up_proj, keep=keep)
-    return *_products(inner, down), *kept
+    is_large = dense_product.suits_added(len(x), down)
+    return dense_product.added(inner, down, x) if is_large else x + _products(inner, down)[0], *kept
 
 
 def _backward(
@@ -50,7 +52,7 @@ def _backward(
     h, pull_back = Prologue(norm, eps=eps).vjp(x)
     dh, *dweights = jax.vjp(_products, h, gate_proj, up_proj)[1]([dgate, dup])
     dx, dprologue = pull_back(dh)
-    return dx, dprologue.norm, *dweights, ddown
+    return dx + dy, dprologue.norm, *dweights, ddown
 
 
 def _join_gradients(dy: Array, down: Array, gate: Array, up: Array) -> tuple[Array, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxkern import GatedDeltaNetState, ragged_gated_delta_net
-from jaxkern._weights import samples
+from jaxkern._weights import dense_product, samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu
 
@@ -102,6 +102,12 @@ def test_a_few_short_sequences_in_one_launch(kernels, heads, dtype, name, delta_
 @pytest.mark.parametrize("sizes", [cases.QWEN, (40, 1, 3, 48, 96)])
 def test_decode_at_other_sizes(sizes):
     _check("mosaic", sizes, jnp.bfloat16, BATCHES["decode"])
+
+
+@pytest.mark.gpu
+def test_a_large_output_projection_adds_the_residual(kernels, monkeypatch):
+    monkeypatch.setattr(dense_product, "MIN_FILL", 0)
+    _check("mosaic", cases.FOR_KERNELS, jnp.bfloat16, BATCHES["prefill"] | {"lengths": [5, 0, 20, 1, 2, 200]})
 
 
 @pytest.mark.gpu

@@ -38,13 +38,15 @@ def test_on_the_projections():
 
 
 @pytest.mark.parametrize(
-    ("rows", "hidden", "inner"), [cases.slow(130, 72, 264), on_gpu(8192, 1024, 3584), on_gpu(5001, 200, 2056)]
+    ("rows", "hidden", "inner", "adds"),
+    [cases.slow(130, 72, 264, True), on_gpu(8192, 1024, 3584, True), on_gpu(5001, 200, 2056, False)],
 )
-def test_on_the_kernels(kernels, monkeypatch, rows, hidden, inner):
+def test_on_the_kernels(kernels, monkeypatch, rows, hidden, inner, adds):
     launched, multiply = [], dense_product.multiply
     monkeypatch.setattr(dense_product, "multiply", lambda *a, **kw: launched.append(a[0]) or multiply(*a, **kw))
     monkeypatch.setattr(dense_product, "MIN_WAVES", 0)
+    monkeypatch.setattr(dense_product, "MIN_FILL", 0 if adds else 1)
     if rows < 1000:
         monkeypatch.setattr(device, "sm_count", lambda: 2)
     check("mosaic", rows, hidden, inner)
-    assert set(launched) == {"gated_product", "gated_gradients"}
+    assert set(launched) == {"gated_product", "gated_gradients", *["added_product"] * adds}
