@@ -22,8 +22,8 @@ def loss(n):
 
 
 def mlp(n):
-    weights = [normal(seed, *shape) for seed, shape in enumerate([(264 * n, 72), (264 * n, 72), (72, 264 * n)])]
-    x, norm = normal(3, 254 * n, 72), normal(4, 72, dtype="float32")
+    weights = [normal(seed, *shape) for seed, shape in enumerate([(264 * n, 200), (264 * n, 200), (200, 264 * n)])]
+    x, norm = normal(3, 254 * n, 200), normal(4, 200, dtype="float32")
     return with_gradients(lambda x, **_: mosaic_mlp.mlp(1e-6, *x)), ((x, norm, *weights),)
 
 
