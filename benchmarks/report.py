@@ -46,6 +46,9 @@ power is the limit. Smaller leads mean little, above all over a peer that had a 
 one took about twice as long over a program's arrays as another. Most of this page is from that slower one, which shows
 in the decode steps, in the shortest calls, and in FLA's times at 8,192 tokens. Prefill, training and the single 9B Q4_K
 steps at batch 1 are from a faster one.
+
+Some rows were timed on earlier forms of their kernels, and have yet to be replaced: the whole models, the block except
+its step at batch 64, and the delta rule with backward at 1 × 32768, 16/32.
 """
 
 BOUNDS = """\
