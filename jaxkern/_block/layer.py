@@ -114,9 +114,16 @@ def _base(weight: AnyWeight) -> Weight:
 def _adds_in_kernel(options: Options, weight: AnyWeight, heads: Array) -> bool:
     """Whether the product of `heads [..., Hv, V]` with `weight` gets the residual as its epilogue."""
     is_whole = shard_count(heads, -2) == 1 and auto_devices(heads, weight) == 1
-    rows = math.prod(heads.shape[:-2])
-    is_large = options.choice.implementation == "mosaic" and dense_product.suits_added(rows, weight)
-    return options.residual and is_whole and (is_large or rows <= _few_rows(_base(weight)))
+    is_large = options.choice.implementation == "mosaic" and _fills_each_device(weight, heads)
+    return options.residual and is_whole and (is_large or math.prod(heads.shape[:-2]) <= _few_rows(_base(weight)))
+
+
+def _fills_each_device(weight: AnyWeight, heads: Array) -> bool:
+    """Whether the dense product suits one device's part, which is all that the projection will see."""
+    if not isinstance(weight, Array) or shard_count(weight, 0) > 1:
+        return False
+    rows = math.prod(size // shard_count(heads, axis) for axis, size in enumerate(heads.shape[:-2]))
+    return dense_product.suits_added(rows, weight)
 
 
 def _finish(options: Options, params: Params, x: Array, out: Array, live: Array | None) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, LoraWeight, gated_delta_net
-from jaxkern._weights import dense_product, samples
+from jaxkern._weights import samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, upcast
 
@@ -68,13 +68,12 @@ def test_documents_give_what_they_give_alone(implementation):
 
 @pytest.mark.gpu
 def test_a_large_output_projection_adds_the_residual_and_clears_padding(kernels, monkeypatch):
-    launched, multiply = [], dense_product.multiply
-    monkeypatch.setattr(dense_product, "multiply", lambda *a, **kw: launched.append(a[0]) or multiply(*a, **kw))
-    monkeypatch.setattr(dense_product, "MIN_FILL", 0)
+    launched = cases.force_dense_products(monkeypatch)
     p, x, state = cases.inputs(cases.FOR_KERNELS, jnp.bfloat16, (len(DOCUMENTS),), 160)
     ids = np.repeat(DOCUMENTS, 8, axis=1)
     x[ids < 0] = np.nan
-    got = cases.with_gradients(functools.partial(gated_delta_net, segment_ids=ids))(p, x, state)
+    run = functools.partial(gated_delta_net, segment_ids=ids, implementation="mosaic")
+    got = cases.with_gradients(run)(p, x, state)
     want = cases.with_gradients(functools.partial(cases.expected, segment_ids=ids))(*upcast((p, x, state)))
     assert set(launched) == {"added_product"}
     assert_close(got[0], want[0], limit(jnp.bfloat16))

@@ -174,3 +174,24 @@ def test_a_step_sharded_by_head_sums_its_output_and_gathers_nothing():
     placed = jax.tree.map(place, args, (p.partition_specs("model"), P(), pool_specs, P(), P()))
     program = offline.compile(functools.partial(ragged_gated_delta_net, max_seqlen=1), *placed, donate_argnums=2)
     assert program.launches == 4 and program.collectives == {"all-reduce"}
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("tokens", "x_spec", "out_spec", "wanted"),
+    [
+        (8192, P("data"), P(), "added_product"),
+        (2048, P("data"), P(), "block_clear"),
+        (2048, P(), P("data"), "block_clear"),
+    ],
+    ids=["each device has full waves", "only the whole batch has", "only the whole weight has"],
+)
+def test_a_mesh_adds_the_residual_inside_a_product(tokens, x_spec, out_spec, wanted):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=offline.devices(count=4))
+    place = lambda x, spec=None: offline.array(*x.shape, dtype=x.dtype, sharding=NamedSharding(mesh, spec or P()))
+    p = jax.eval_shape(lambda: GatedDeltaNetParams.init(jax.random.key(0), 1024, 4, 4, dtype=jnp.bfloat16))
+    p = dataclasses.replace(jax.tree.map(place, p), out_proj=place(p.out_proj, out_spec))
+    x, ids = place(offline.array(4, tokens, 1024), x_spec), place(offline.array(4, tokens, dtype="int32"), x_spec)
+    with jax.default_device(offline.devices()[0]), jax.set_mesh(mesh):
+        traced = str(jax.make_jaxpr(lambda p, x, ids: gated_delta_net(p, x, segment_ids=ids))(p, x, ids))
+    assert set(re.findall("added_product|block_clear", traced)) == {wanted}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxkern import GatedDeltaNetState, ragged_gated_delta_net
-from jaxkern._weights import dense_product, samples
+from jaxkern._weights import samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu
 
@@ -106,8 +106,9 @@ def test_decode_at_other_sizes(sizes):
 
 @pytest.mark.gpu
 def test_a_large_output_projection_adds_the_residual(kernels, monkeypatch):
-    monkeypatch.setattr(dense_product, "MIN_FILL", 0)
+    launched = cases.force_dense_products(monkeypatch)
     _check("mosaic", cases.FOR_KERNELS, jnp.bfloat16, BATCHES["prefill"] | {"lengths": [5, 0, 20, 1, 2, 200]})
+    assert set(launched) == {"added_product"}
 
 
 @pytest.mark.gpu
