@@ -19,7 +19,8 @@ from jaxkern._weights.prologue import Prologue
 from jaxkern._weights.weight import QuantizedWeight, Weight
 
 PROJECTION_RESIDUALS = "jaxkern_projection_residuals"
-_NO_EPILOGUE = "with many rows, it is in a kernel only for some large dense products"
+_NO_EPILOGUE = "with many rows, only a large dense gate/up pair has it in a kernel"
+_NO_SUM = "with many rows, the residual is added in a kernel only for a dense weight whose tiles fill the GPU"
 _OPERAND_PATTERNS = {"N": "n", "B N": "B n", "B 1": "B ."}
 
 
@@ -94,10 +95,10 @@ def _project_many(operation: str, x: jax.Array, projection: Projection) -> list[
     if dense_product.suits_gated(x, projection):
         return dense_product.gated(x, projection.weight, projection.up)
     is_sum = projection.epilogue in SUMS and x.dtype == projection.dtype == projection.operands[0].dtype
-    if is_sum and dense_product.suits_added(len(x), projection.weight):
+    if is_sum and projection.up is None and dense_product.suits_added(len(x), projection.weight):
         return [dense_product.added(x, projection.weight, *projection.operands)]
     if projection.epilogue or projection.up is not None:
-        dispatch.in_xla(operation, "epilogue", _NO_EPILOGUE)
+        dispatch.in_xla(operation, "epilogue", _NO_SUM if is_sum else _NO_EPILOGUE)
     return xla.project(x, [projection], functools.partial(_multiply, operation))
 
 

@@ -86,6 +86,18 @@ def test_a_sum_and_its_gradients(kernels, monkeypatch, rows, outputs, columns, d
     assert not padded or not got[0][3::7].any()
 
 
+def test_a_sum_keeps_its_up_weight(kernels, monkeypatch):
+    monkeypatch.setattr(device, "sm_count", lambda: 2)
+    args = *inputs(127, 504, 8, jnp.bfloat16), inputs(127, 1, 504, jnp.bfloat16)[0]
+    assert dense_product.suits_added(127, args[1])
+
+    def run(implementation, x, gate, up, hidden):
+        projection = Projection(gate, up, epilogue="sum", operands=(hidden,))
+        return fused_projections(x, [projection], implementation=implementation)[0]
+
+    assert_close(run("mosaic", *args), run("xla", *upcast(args)), limit(jnp.bfloat16))
+
+
 @pytest.mark.offline
 @pytest.mark.parametrize(("rows", "launches"), [(8192, 1), (4224, 1), (2304, 0)])
 def test_a_sum_takes_the_kernel_only_where_its_waves_are_full(rows, launches):
