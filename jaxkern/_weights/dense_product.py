@@ -74,9 +74,9 @@ def fits(weight: Any) -> bool:
     return all(size % 8 == 0 for size in weight.shape)
 
 
-def grid(x: Any, weights: Sequence[Any]) -> tuple[int, int]:
+def grid(rows: int, weights: Sequence[Any]) -> tuple[int, int]:
     """The tiles along the rows, and along the outputs."""
-    return pl.cdiv(x.shape[0], ROWS), pl.cdiv(weights[0].shape[0], SUMS // len(weights))
+    return pl.cdiv(rows, ROWS), pl.cdiv(weights[0].shape[0], SUMS // len(weights))
 
 
 def multiply(
@@ -95,7 +95,7 @@ def multiply(
     `beside` goes with a single weight, since a stage always takes the same number of copies. The epilogue has to load
     all its tiles once, in order.
     """
-    down, across = grid(x, weights)
+    down, across = grid(len(x), weights)
     cluster = math.gcd(down, PAIR)
     down, band_height = down // cluster, BAND // cluster
     workers, width = min(down * across, device.sm_count() // cluster), SUMS // len(weights)
@@ -205,7 +205,7 @@ def suits_gated(x: Array | jax.ShapeDtypeStruct, projection: Projection) -> bool
     if not all(isinstance(weight, Array) and fits(weight) for weight in pair):
         return False
     is_plain = projection.epilogue is None and projection.dtype == x.dtype
-    return is_plain and math.prod(grid(x, pair)) >= MIN_WAVES * device.sm_count()
+    return is_plain and math.prod(grid(x.shape[0], pair)) >= MIN_WAVES * device.sm_count()
 
 
 def gated(x: Array, gate: Any, up: Any, *, keep: bool = False) -> list[Array]:
@@ -228,7 +228,7 @@ def suits_added(rows: int, weight: Any) -> bool:
     if not (isinstance(weight, Array) and fits(weight)):
         return False
     sms = device.sm_count()
-    waves = pl.cdiv(pl.cdiv(rows, ROWS) * pl.cdiv(len(weight), SUMS), sms)
+    waves = pl.cdiv(math.prod(grid(rows, [weight])), sms)
     return rows * len(weight) > MIN_FILL * waves * sms * ROWS * SUMS
 
 

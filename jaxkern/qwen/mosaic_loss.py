@@ -64,7 +64,7 @@ def _softmax(head: Array, h: Array, targets: Array, keep: bool) -> tuple[Array, 
 
 def _odds(head: Array, h: Array, column: Array, shift: Array, keep: bool) -> tuple[Any, Array, Array]:
     """The odds of all words but each row's `column`, their sums, and the shift that they ended up with."""
-    down, across = dense_product.grid(h, [head])
+    down, across = dense_product.grid(len(h), [head])
     whole = lambda x: jnp.pad(x, (0, down * dense_product.ROWS - len(h)))
     by_tile = jax.ShapeDtypeStruct((across, down * dense_product.ROWS), jnp.float32)
     run = functools.partial(dense_product.multiply, "loss_odds", _epilogue, h, [head])
