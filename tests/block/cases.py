@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, LoraWeight, QuantizedWeight
-from jaxkern._weights import dense_product
 from reference import block as reference
 from tests.helpers import upcast
 
@@ -101,11 +100,3 @@ def with_gradients(f):
         return results, pull_back(cotangents)
 
     return jax.jit(run)
-
-
-def force_dense_products(monkeypatch):
-    """Lets small output projections take the dense product, and returns a list that collects its launches' names."""
-    launched, multiply = [], dense_product.multiply
-    monkeypatch.setattr(dense_product, "multiply", lambda *a, **kw: launched.append(a[0]) or multiply(*a, **kw))
-    monkeypatch.setattr(dense_product, "MIN_FILL", 0)
-    return launched

@@ -12,6 +12,7 @@ from jaxkern import GatedDeltaNetParams, GatedDeltaNetState, LoraWeight, gated_d
 from jaxkern._weights import samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu, upcast
+from tests.weights.cases import force_dense_products
 
 # Left padding, documents shorter than the convolution, padding between and after, and a row without a token.
 DOCUMENTS = np.array(
@@ -68,7 +69,7 @@ def test_documents_give_what_they_give_alone(implementation):
 
 @pytest.mark.gpu
 def test_a_large_output_projection_adds_the_residual_and_clears_padding(kernels, monkeypatch):
-    launched = cases.force_dense_products(monkeypatch)
+    launched = force_dense_products(monkeypatch)
     p, x, state = cases.inputs(cases.FOR_KERNELS, jnp.bfloat16, (len(DOCUMENTS),), 160)
     ids = np.repeat(DOCUMENTS, 8, axis=1)
     x[ids < 0] = np.nan

@@ -12,6 +12,7 @@ from jaxkern import GatedDeltaNetState, ragged_gated_delta_net
 from jaxkern._weights import samples
 from tests.block import cases
 from tests.helpers import assert_close, assert_same_bits, limit, on_gpu
+from tests.weights.cases import force_dense_products
 
 BATCHES = {
     "decode": dict(lengths=[1, 0, 1, 1], slots=[3, 2, -1, 0], read_slots=[3, 2, 1, -1], max_seqlen=1),
@@ -106,7 +107,7 @@ def test_decode_at_other_sizes(sizes):
 
 @pytest.mark.gpu
 def test_a_large_output_projection_adds_the_residual(kernels, monkeypatch):
-    launched = cases.force_dense_products(monkeypatch)
+    launched = force_dense_products(monkeypatch)
     _check("mosaic", cases.FOR_KERNELS, jnp.bfloat16, BATCHES["prefill"] | {"lengths": [5, 0, 20, 1, 2, 200]})
     assert set(launched) == {"added_product"}
 

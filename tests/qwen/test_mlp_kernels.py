@@ -9,10 +9,10 @@ import pytest
 
 from jaxkern import qwen
 from jaxkern._common import device
-from jaxkern._weights import dense_product
 from jaxkern.qwen import layers
 from tests.helpers import assert_close, limit, on_gpu, upcast
 from tests.qwen import cases
+from tests.weights.cases import force_dense_products
 
 CONFIG = qwen.Config.from_dict(cases.KERNEL_SIZES)
 
@@ -42,10 +42,7 @@ def test_on_the_projections():
     [cases.slow(130, 72, 264, True), on_gpu(8192, 1024, 3584, True), on_gpu(5001, 200, 2056, False)],
 )
 def test_on_the_kernels(kernels, monkeypatch, rows, hidden, inner, adds):
-    launched, multiply = [], dense_product.multiply
-    monkeypatch.setattr(dense_product, "multiply", lambda *a, **kw: launched.append(a[0]) or multiply(*a, **kw))
-    monkeypatch.setattr(dense_product, "MIN_WAVES", 0)
-    monkeypatch.setattr(dense_product, "MIN_FILL", 0 if adds else 1)
+    launched = force_dense_products(monkeypatch, adds)
     if rows < 1000:
         monkeypatch.setattr(device, "sm_count", lambda: 2)
     check("mosaic", rows, hidden, inner)

@@ -136,10 +136,5 @@ TWINS = {
         "share": share,
         "load_word_matrices": load_word_matrices,
     },
-    windows: {
-        "prefetch": lambda matrix: None,
-        "load": load_window,
-        "store": store_window,
-        "store_row": store_row,
-    },
+    windows: {"prefetch": lambda matrix: None, "load": load_window, "store": store_window, "store_row": store_row},
 }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkern._weights import samples
+from jaxkern._weights import dense_product, samples
 from jaxkern._weights.weight import GGUF_TYPES
 from reference import projections as reference
 
@@ -47,3 +47,12 @@ def weight(format, rows, columns, seed=0, group=128):
     if format in GGUF_TYPES and importlib.util.find_spec("gguf") is None:  # The kernels can still be held to XLA.
         return w, np.asarray(w.dequantize())
     return w, values(format, *sources)
+
+
+def force_dense_products(monkeypatch, adds=True):
+    """Lets small products take the dense kernels, sums only if `adds`. The list collects their launches' names."""
+    launched, multiply = [], dense_product.multiply
+    monkeypatch.setattr(dense_product, "multiply", lambda *a, **kw: launched.append(a[0]) or multiply(*a, **kw))
+    monkeypatch.setattr(dense_product, "MIN_WAVES", 0)
+    monkeypatch.setattr(dense_product, "MIN_FILL", 0 if adds else 1)
+    return launched
