@@ -34,8 +34,10 @@ def _download(name: str, files: list[str] | None) -> Path:
     try:
         small = [_CONFIG, _INDEX, _MODELOPT_CONFIG, _GPTQ_CONFIG, "generation_config.json"]
         folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=files or [*small, _SINGLE]))
-        if not files and (shards := set(_index(folder).values())):  # From the same commit, which names the folder.
-            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[*map(glob.escape, shards)])
+        # Some releases of the package go online for a named commit, even if its files are all cached.
+        absent = [] if files else [shard for shard in set(_index(folder).values()) if not (folder / shard).is_file()]
+        if absent:  # From the same commit, which names the folder.
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[*map(glob.escape, absent)])
     except OSError as error:  # The package's errors for a name or a connection derive from it.
         raise ValueError(f"there is no such folder, and fetching it from the hub failed: {error}") from error
     return folder

@@ -106,6 +106,22 @@ def test_a_name_on_the_hub(tmp_path, monkeypatch):
         load_hf("owner/other")
 
 
+def test_only_absent_shards_are_asked_of_the_hub(folder, tmp_path_factory, monkeypatch):
+    remote = (folder / SECOND).rename(tmp_path_factory.mktemp("hub") / SECOND)
+    asked = []
+
+    def download(name, *, allow_patterns, revision=None):
+        if revision is not None:
+            asked.append((revision, allow_patterns))
+            remote.rename(folder / SECOND)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    for _ in range(2):
+        assert_loads("owner/model", tensors())
+    assert asked == [(folder.name, [SECOND])]
+
+
 def test_a_source_that_is_no_checkpoint(folder):
     for source, cause in ((folder / "absent", "no such folder$"), (folder / SECOND, "give the folder")):
         with pytest.raises(ValueError, match=cause):
