@@ -49,7 +49,8 @@ def test_work_follows_the_picks_and_not_the_experts():
         program = jax.jit(routed).lower(x, experts, weights, stack, stack, stack).compile()
         return np.array([program.cost_analysis()["flops"], program.memory_analysis().temp_size_in_bytes])
 
-    assert (costs(256) < 1.1 * costs(16)).all()
+    with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA leaves the products out of its count.
+        assert (costs(256) < 1.1 * costs(16)).all()
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

@@ -11,7 +11,7 @@ import pytest
 
 import jaxkern
 from jaxkern import qwen
-from tests.helpers import assert_close, run_example
+from tests.helpers import assert_close, on_hopper, run_example
 from tests.qwen import cases
 
 pytestmark = cases.float32
@@ -101,7 +101,8 @@ def test_neither_pass_holds_all_the_logits():
     model = jax.eval_shape(lambda: qwen.init(jax.random.key(0), cases.config("qwen3_5") | {"vocab_size": 2**17}))
     tokens = jax.ShapeDtypeStruct((1, 4096), jnp.int32)
     traced = jax.make_jaxpr(jax.value_and_grad(qwen.loss))(model, tokens, tokens)
-    assert largest_array(traced.jaxpr) == 4096 * 2**17 // 8
+    pieces = 4 if on_hopper() else 8  # The kernel's logits take half the bytes.
+    assert largest_array(traced.jaxpr) == 4096 * 2**17 // pieces
 
 
 @pytest.mark.parametrize(
