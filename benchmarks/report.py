@@ -43,12 +43,9 @@ size of L2 or more, and replay paged attention and decode steps from a CUDA grap
 
 The same call's time differs by about 3% from one run or card to the next, and by about 5% where memory or the card's
 power is the limit. Smaller leads mean little, above all over a peer that had a run of its own. Hosts differ far more:
-one took about twice as long over a program's arrays as another. Most of this page is from that slower one, which shows
-in the decode steps, in the shortest calls, and in FLA's times at 8,192 tokens. Prefill, training and the single 9B Q4_K
-steps at batch 1 are from a faster one.
-
-Some rows were timed on earlier forms of their kernels, and have yet to be replaced: the whole models, the block except
-its step at batch 64, and the delta rule with backward at 1 × 32768, 16/32.
+the slowest that we used took over twice as long as the fastest for a model's step without a `Bundle`. The whole models
+are from the fastest. Most single operations are from a slow one, which shows in the shortest calls and in FLA's times
+at 8,192 tokens.
 """
 
 BOUNDS = """\
