@@ -32,8 +32,7 @@ RUN_ON_A_GPU = {"0.11.2": "H100", "0.12.1": "H100"}
 
 def _trial(version: str) -> str:
     if version in RUN_ON_A_GPU:
-        where = f"with JAX {version} on an {RUN_ON_A_GPU[version]}"
-        return f"The kernels have passed their tests {where}, except as docs/gpus.md says."
+        return f"The kernels have passed their tests with JAX {version} on an {RUN_ON_A_GPU[version]}."
     return f"The kernels have not been tested on a GPU with JAX {version}, only with {', '.join(RUN_ON_A_GPU)}."
 
 
